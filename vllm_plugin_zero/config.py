@@ -1,0 +1,201 @@
+"""The switches, and the configuration that the executor sizes its buffers from."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+# Environment variable -> field of Switches.
+SWITCH_VARIABLES = {
+    "VLLM_ZERO_OVERHEAD": "overhead",
+    "VLLM_ZERO_NO_THREAD": "no_thread",
+    "VLLM_ZERO_MAX_ROUNDS": "max_rounds",
+    "VLLM_ZERO_BURST_MS": "burst_ms",
+    "VLLM_LATENCY_DEBUG": "latency_debug",
+    "VLLM_LATENCY_DEBUG_NO_DEVICE": "latency_debug_no_device",
+}
+_MOST_ROUNDS = 256
+_TRUE = ("1", "true", "yes", "on")
+_FALSE = ("0", "false", "no", "off")
+
+
+def _require(ok: bool, name: str, value: object, allowed: str) -> None:
+    if not ok:
+        raise ValueError(f"{name}={value!r} is not valid: it must be {allowed}")
+
+
+def _require_int(name: str, value: object, low: int, high: float = math.inf) -> None:
+    allowed = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+    ok = type(value) is int and low <= value <= high
+    _require(ok, name, value, f"an integer {allowed}")
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+@dataclass(frozen=True)
+class Switches:
+    """The plugin's environment variables, parsed."""
+
+    overhead: bool = False
+    no_thread: bool = False
+    max_rounds: int = 16
+    burst_ms: float = 10.0
+    latency_debug: bool = False
+    latency_debug_no_device: bool = False
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            self._check(name, value, label=name)
+
+    @classmethod
+    def from_env(cls, environ: Mapping[str, str] = os.environ) -> Switches:
+        values = {}
+        for variable, name in SWITCH_VARIABLES.items():
+            if text := environ.get(variable, "").strip():
+                values[name] = _parse(text, type(getattr(cls, name)))
+                cls._check(name, values[name], label=variable)
+        return cls(**values)
+
+    @staticmethod
+    def _check(name: str, value: Any, label: str) -> None:
+        if name == "max_rounds":
+            _require_int(label, value, 1, _MOST_ROUNDS)
+        elif name == "burst_ms":
+            ok = _is_number(value) and 0 <= value < math.inf
+            _require(ok, label, value, "a finite number of at least 0")
+        else:
+            allowed = "a boolean (1/0, true/false, yes/no, on/off)"
+            _require(isinstance(value, bool), label, value, allowed)
+
+
+def _parse(text: str, kind: type) -> Any:
+    """Convert `text`, or leave it as it is for the range check to reject."""
+    if kind is bool:
+        return text.lower() in _TRUE if text.lower() in _TRUE + _FALSE else text
+    try:
+        return kind(text)
+    except ValueError:
+        return text
+
+
+def is_zero_no_thread() -> bool:
+    """Whether bursts are waited for and unpacked inline, with no helper thread."""
+    switches = Switches.from_env()
+    return switches.overhead and switches.no_thread
+
+
+@dataclass
+class ZeroConfig:
+    """Validated engine limits.
+
+    `ZeroConfig(model)` reads the model's own configuration, and `llm_kwargs`
+    then starts a matching engine. `from_vllm_config` describes a running one.
+    """
+
+    model: str
+    max_num_batched_tokens: int = 16384
+    max_num_seqs: int = 512
+    max_model_len: int = 4096
+    gpu_memory_utilization: float = 0.9
+    tensor_parallel_size: int = 1
+    enforce_eager: bool = False
+    hf_config: Any = field(default=None, repr=False)
+    eos: int = -1
+    kvcache_block_size: int = 16
+    num_kvcache_blocks: int = -1
+    switches: Switches = field(default_factory=Switches.from_env)
+    _clamp: InitVar[bool] = True
+
+    def __post_init__(self, _clamp: bool) -> None:
+        if isinstance(self.model, os.PathLike):
+            self.model = os.fspath(self.model)
+        self._validate()
+        if self.hf_config is None:
+            self.hf_config = _load_hf_config(self.model)
+        text_config = self.hf_config.get_text_config()
+        limit = getattr(text_config, "max_position_embeddings", None)
+        if _clamp and limit:
+            self.max_model_len = min(self.max_model_len, limit)
+        if self.eos == -1:
+            eos = getattr(text_config, "eos_token_id", None)
+            self.eos = eos if isinstance(eos, int) else next(iter(eos or ()), -1)
+
+    @classmethod
+    def from_vllm_config(cls, config: VllmConfig) -> ZeroConfig:
+        model, cache = config.model_config, config.cache_config
+        return cls(
+            model=model.model,
+            max_num_batched_tokens=config.scheduler_config.max_num_batched_tokens,
+            max_num_seqs=config.scheduler_config.max_num_seqs,
+            max_model_len=model.max_model_len,
+            gpu_memory_utilization=cache.resolved_gpu_memory_utilization,
+            tensor_parallel_size=config.parallel_config.tensor_parallel_size,
+            enforce_eager=model.enforce_eager,
+            hf_config=model.hf_config,
+            kvcache_block_size=cache.block_size,
+            num_kvcache_blocks=cache.num_gpu_blocks or -1,
+            # vLLM has settled the length, which RoPE scaling may have stretched.
+            _clamp=False,
+        )
+
+    def llm_kwargs(self) -> dict[str, Any]:
+        """Arguments for `vllm.LLM`. The switches travel in the environment."""
+        kwargs = {
+            "model": self.model,
+            "max_num_batched_tokens": self.max_num_batched_tokens,
+            "max_num_seqs": self.max_num_seqs,
+            "max_model_len": self.max_model_len,
+            "gpu_memory_utilization": self.gpu_memory_utilization,
+            "tensor_parallel_size": self.tensor_parallel_size,
+            "enforce_eager": self.enforce_eager,
+            "block_size": self.kvcache_block_size,
+        }
+        if self.num_kvcache_blocks != -1:
+            kwargs["num_gpu_blocks_override"] = self.num_kvcache_blocks
+        return kwargs
+
+    def _validate(self) -> None:
+        named = isinstance(self.model, str) and bool(self.model.strip())
+        _require(named, "model", self.model, "a model folder or hub name")
+        for name in (
+            "max_num_seqs",
+            "max_model_len",
+            "tensor_parallel_size",
+            "kvcache_block_size",
+        ):
+            _require_int(name, getattr(self, name), 1)
+        # Each running request needs one token of the step's budget.
+        _require_int(
+            "max_num_batched_tokens", self.max_num_batched_tokens, self.max_num_seqs
+        )
+        _require_int("eos", self.eos, -1)
+        share = self.gpu_memory_utilization
+        ok = _is_number(share) and 0 < share <= 1
+        _require(ok, "gpu_memory_utilization", share, "above 0 and at most 1")
+        blocks = self.num_kvcache_blocks
+        ok = type(blocks) is int and (blocks == -1 or blocks > 0)
+        _require(ok, "num_kvcache_blocks", blocks, "-1 or an integer of at least 1")
+        eager = self.enforce_eager
+        _require(isinstance(eager, bool), "enforce_eager", eager, "True or False")
+        ok = isinstance(self.switches, Switches)
+        _require(ok, "switches", self.switches, "a Switches")
+
+
+def _load_hf_config(model: str) -> Any:
+    from transformers import AutoConfig
+
+    try:
+        return AutoConfig.from_pretrained(model, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"model={model!r} is not valid: it must be a model folder or hub name "
+            f"whose config.json transformers can read ({error})"
+        ) from error

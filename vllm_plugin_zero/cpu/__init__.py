@@ -1,0 +1,1 @@
+"""The CPU device: what lets the PyPI wheel of vLLM run without a GPU."""

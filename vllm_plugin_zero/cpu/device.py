@@ -1,0 +1,67 @@
+"""The CPU as the executor sees it."""
+
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from vllm_plugin_zero.cpu import recorder
+from vllm_plugin_zero.cpu.kernels import round as kernels
+from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
+from vllm_plugin_zero.executor.buffers import CommitArgs, PrepareArgs, PublishArgs
+from vllm_plugin_zero.executor.device import Replay, Wait, zero_overhead_stream
+
+
+class CpuDevice:
+    torch_device = torch.device("cpu")
+    # Recording runs nothing and needs no agreement between workers.
+    records_on_demand = True
+
+    def __init__(self, threaded: bool) -> None:
+        self._stream = zero_overhead_stream(self.torch_device) if threaded else None
+        self._pool = ScratchPool()
+
+    def buckets(self, max_rows: int) -> list[int]:
+        # A padding row costs as much as a real one, so the steps are small.
+        sizes = [*range(1, 16), *range(16, 64, 4), *range(64, max_rows, 8)]
+        return [size for size in sizes if size < max_rows] + [max_rows]
+
+    def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
+        return torch.empty_like(like)
+
+    def recording(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def record(self, function: Callable[[], None]) -> Replay:
+        return recorder.record(function, self._pool)
+
+    def submit(self, work: Callable[[], None]) -> Wait:
+        def timed() -> float:
+            start = time.perf_counter()
+            with torch.inference_mode():
+                work()
+            return time.perf_counter() - start
+
+        if self._stream is not None:
+            return self._stream.submit(timed).result
+        seconds = timed()
+        return lambda: seconds
+
+    def fence(self) -> None:
+        # Tensor operations run at once here, so their only way to queue is to wait.
+        if self._stream is not None:
+            self._stream.synchronize()
+
+    def bind_thread(self) -> None:
+        pass
+
+    def prepare(self, rows: int, args: PrepareArgs) -> None:
+        kernels.prepare[rows](*args)
+
+    def commit(self, rows: int, args: CommitArgs) -> None:
+        kernels.commit[rows](*args)
+
+    def publish(self, rows: int, args: PublishArgs) -> None:
+        kernels.publish[rows](*args)

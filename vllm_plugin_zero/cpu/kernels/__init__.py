@@ -1,0 +1,4 @@
+"""Numba kernels, each beside the function that launches it on tensors.
+
+Nothing here imports vLLM.
+"""

@@ -1,0 +1,118 @@
+"""Raw pointers for kernels: arithmetic, and float access in any storage type.
+
+Numba has no 16-bit floats on the CPU, so the pointer's integer type is the tag:
+uint16 for bfloat16 and int16 for float16. All arithmetic is float32.
+"""
+
+from typing import Any, TypeAlias
+
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+Pointer: TypeAlias = Any
+
+BFLOAT16 = types.uint16
+FLOAT16 = types.int16
+F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
+
+
+def shaped_like(value: ir.Value, element: ir.Type) -> ir.Type:
+    """`element`, or a vector of it if `value` is a vector."""
+    if isinstance(value.type, ir.VectorType):
+        return ir.VectorType(element, value.type.count)
+    return element
+
+
+def widen(builder: ir.IRBuilder, raw: ir.Value, stored: types.Type) -> ir.Value:
+    """Emit the conversion of a stored scalar or vector to float32."""
+    floats = shaped_like(raw, F32)
+    if stored == BFLOAT16:
+        words = shaped_like(raw, I32)
+        shifted = builder.shl(builder.zext(raw, words), ir.Constant(words, 16))
+        return builder.bitcast(shifted, floats)
+    if stored == FLOAT16:
+        halves = builder.bitcast(raw, shaped_like(raw, ir.HalfType()))
+        return builder.fpext(halves, floats)
+    if stored != types.float32:
+        raise TypeError(f"expected a pointer to floats, not to {stored}")
+    return raw
+
+
+def _narrow(builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
+    if stored == FLOAT16:
+        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+    if stored == BFLOAT16:  # Round to nearest even, and keep NaN a NaN.
+        bits = builder.bitcast(value, I32)
+        odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
+        rounded = builder.add(bits, builder.add(odd, I32(0x7FFF)))
+        top = builder.trunc(builder.lshr(rounded, I32(16)), I16)
+        is_nan = builder.fcmp_unordered("uno", value, value)
+        return builder.select(is_nan, I16(0x7FC0), top)
+    return value
+
+
+@intrinsic
+def load(typer: Any, pointer: Any, index: Any) -> Any:
+    """`pointer[index]` as float32."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        raw = builder.load(builder.gep(args[0], [args[1]]))
+        return widen(builder, raw, pointer.dtype)
+
+    return types.float32(pointer, types.int64), emit
+
+
+@intrinsic
+def store(typer: Any, pointer: Any, index: Any, value: Any) -> Any:
+    """`pointer[index] = value`, rounded to the storage type."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        narrowed = _narrow(builder, args[2], pointer.dtype)
+        builder.store(narrowed, builder.gep(args[0], [args[1]]))
+
+    return types.void(pointer, types.int64, types.float32), emit
+
+
+@intrinsic
+def at(typer: Any, pointer: Any, offset: Any) -> Any:
+    """`pointer + offset`, in elements."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.gep(args[0], [args[1]])
+
+    return pointer(pointer, types.int64), emit
+
+
+@intrinsic
+def address_of(typer: Any, pointer: Any) -> Any:
+    """The pointer as an integer: 0 if the kernel was given None."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.ptrtoint(args[0], I64)
+
+    return types.int64(pointer), emit
+
+
+@intrinsic
+def pointer_to(typer: Any, address: Any, element: Any) -> Any:
+    """A pointer to `element` (such as `np.int32`) at an integer address."""
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.inttoptr(args[0], context.get_value_type(result))
+
+    return result(types.int64, element), emit
+
+
+@intrinsic
+def scratch(typer: Any, count: Any, element: Any) -> Any:
+    """Uninitialised stack memory, alive until the calling function returns."""
+    result = types.CPointer(element.instance_type)
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        memory = builder.alloca(context.get_data_type(result.dtype), size=args[0])
+        memory.align = 64
+        return memory
+
+    return result(types.int64, element), emit

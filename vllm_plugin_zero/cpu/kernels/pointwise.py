@@ -1,0 +1,225 @@
+"""Kernels that work on one row at a time: embedding, norm, rotary, activations."""
+
+import math
+
+import numpy as np
+import torch
+
+from vllm_plugin_zero.cpu.kernels.compiler import inlined
+from vllm_plugin_zero.cpu.kernels.launch import as_rows, kernel
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    Pointer,
+    address_of,
+    at,
+    load,
+    scratch,
+    store,
+)
+from vllm_plugin_zero.cpu.kernels.simd import dot_tile, exp
+
+_GELU_SCALE = np.float32(2 * math.sqrt(2 / math.pi))
+
+
+@kernel
+def _convert(
+    start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int
+) -> None:
+    for row in range(start, stop):
+        for i in range(width):
+            store(out, row * width + i, load(x, row * stride + i))
+
+
+def to_float32(x: torch.Tensor) -> torch.Tensor:
+    """A dense float32 copy of a matrix whose rows are dense."""
+    rows, width = x.shape
+    out = torch.empty((rows, width), dtype=torch.float32)
+    _convert[rows, 2 * width](out, x, x.stride(0), width)
+    return out
+
+
+@kernel
+def _embed(
+    start: int,
+    stop: int,
+    out: Pointer,
+    ids: Pointer,
+    table: Pointer,
+    stride: int,
+    entries: int,
+    width: int,
+) -> None:
+    for row in range(start, stop):
+        # An empty draft slot holds -1; its row is never used.
+        source = at(table, min(max(ids[row], 0), entries - 1) * stride)
+        for i in range(width):
+            out[row * width + i] = source[i]
+
+
+def embed(ids: torch.Tensor, table: torch.Tensor) -> torch.Tensor:
+    entries, width = table.shape
+    out = torch.empty((*ids.shape, width), dtype=table.dtype)
+    _embed[ids.numel(), 2 * width](
+        out, ids.contiguous(), table, table.stride(0), entries, width
+    )
+    return out
+
+
+@kernel
+def _rms_norm(
+    start: int,
+    stop: int,
+    out: Pointer,
+    new_residual: Pointer,
+    x: Pointer,
+    token_stride: int,
+    heads: int,
+    head_stride: int,
+    residual: Pointer,
+    weight: Pointer,
+    width: int,
+    epsilon: float,
+) -> None:
+    values = scratch(width, np.float32)
+    for row in range(start, stop):
+        source = at(x, row // heads * token_stride + row % heads * head_stride)
+        for i in range(width):
+            values[i] = load(source, i)
+        if address_of(residual):
+            for i in range(width):
+                values[i] += load(residual, row * width + i)
+                store(new_residual, row * width + i, values[i])
+        squares = dot_tile(values, 0, values, 0, width, 1, 1)[0]
+        scale = np.float32(1 / math.sqrt(squares / width + epsilon))
+        for i in range(width):
+            store(out, row * width + i, values[i] * scale * load(weight, i))
+
+
+def rms_norm(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    epsilon: float,
+    residual: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, torch.Tensor | None]:
+    """Normalise `x + residual`. Returns the result and that sum, if there is one."""
+    out = torch.empty(x.shape, dtype=x.dtype)
+    new_residual = None
+    if residual is not None:
+        residual = residual.contiguous()
+        new_residual = torch.empty(x.shape, dtype=x.dtype)
+    if x.dim() == 3 and x.stride(2) == 1:  # Heads that are a slice of a projection.
+        layout = x.stride(0), x.shape[1], x.stride(1)
+    else:
+        x = as_rows(x)
+        layout = x.stride(0), 1, 0
+    width = x.shape[-1]
+    _rms_norm[x.numel() // width, 8 * width](
+        out, new_residual, x, *layout, residual, weight, width, float(epsilon)
+    )
+    return out, new_residual
+
+
+@inlined
+def _rotate_pairs(
+    head: Pointer, angles: Pointer, pairs: int, step: int, partner: int
+) -> None:
+    for i in range(pairs):
+        cos, sin = load(angles, i), load(angles, pairs + i)
+        first, second = load(head, i * step), load(head, i * step + partner)
+        store(head, i * step, first * cos - second * sin)
+        store(head, i * step + partner, second * cos + first * sin)
+
+
+@kernel
+def _rotate(
+    start: int,
+    stop: int,
+    x: Pointer,
+    token_stride: int,
+    heads: int,
+    head_stride: int,
+    positions: Pointer,
+    cos_sin: Pointer,
+    last_position: int,
+    pairs: int,
+    split_in_halves: int,
+) -> None:
+    for token in range(start, stop):
+        angles = at(cos_sin, min(max(positions[token], 0), last_position) * 2 * pairs)
+        for index in range(heads):
+            head = at(x, token * token_stride + index * head_stride)
+            if split_in_halves:
+                _rotate_pairs(head, angles, pairs, 1, pairs)
+            else:
+                _rotate_pairs(head, angles, pairs, 2, 1)
+
+
+def rotate(
+    x: torch.Tensor,
+    positions: torch.Tensor,
+    cos_sin: torch.Tensor,
+    head_size: int,
+    neox_style: bool,
+) -> None:
+    """Apply rotary embedding in place to [tokens, heads * size] or its 3-D view."""
+    if x.stride(-1) != 1 or x.dim() > 3 or positions.shape != x.shape[:1]:
+        raise ValueError(f"cannot rotate {tuple(x.shape)} by {tuple(positions.shape)}")
+    if x.dim() == 2:
+        heads, head_stride = x.shape[1] // head_size, head_size
+    else:
+        heads, head_stride = x.shape[1], x.stride(1)
+    known_positions, rotary_size = cos_sin.shape
+    _rotate[x.shape[0], 8 * heads * rotary_size](
+        x,
+        x.stride(0),
+        heads,
+        head_stride,
+        positions.contiguous(),
+        cos_sin,
+        known_positions - 1,
+        rotary_size // 2,
+        neox_style,
+    )
+
+
+@inlined
+def _sigmoid(x: np.float32) -> np.float32:
+    return np.float32(1) / (np.float32(1) + exp(-x))
+
+
+@kernel
+def _silu_and_mul(
+    start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int
+) -> None:
+    for row in range(start, stop):
+        for i in range(width):
+            gate, up = load(x, row * stride + i), load(x, row * stride + width + i)
+            store(out, row * width + i, gate * _sigmoid(gate) * up)
+
+
+def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
+    """SiLU of the first half of the last dimension, times the second half."""
+    width = x.shape[-1] // 2
+    out = torch.empty((*x.shape[:-1], width), dtype=x.dtype)
+    x = as_rows(x)
+    _silu_and_mul[x.shape[0], 24 * width](out, x, x.stride(0), width)
+    return out
+
+
+@kernel
+def _gelu_tanh(
+    start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int
+) -> None:
+    for row in range(start, stop):
+        for i in range(width):
+            value = load(x, row * stride + i)
+            cubic = value + np.float32(0.044715) * value * value * value
+            # (1 + tanh(z)) / 2 is sigmoid(2 z).
+            store(out, row * width + i, value * _sigmoid(_GELU_SCALE * cubic))
+
+
+def gelu_tanh(x: torch.Tensor) -> torch.Tensor:
+    out = torch.empty(x.shape, dtype=x.dtype)
+    x = as_rows(x)
+    rows, width = x.shape
+    _gelu_tanh[rows, 24 * width](out, x, x.stride(0), width)
+    return out

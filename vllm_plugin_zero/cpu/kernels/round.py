@@ -1,0 +1,148 @@
+"""The round's own kernels. `executor/buffers.py` describes their parameters."""
+
+from vllm_plugin_zero.cpu.kernels.compiler import inlined
+from vllm_plugin_zero.cpu.kernels.launch import kernel
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at
+from vllm_plugin_zero.executor.buffers import (
+    ACCEPTED,
+    COUNT,
+    DONE,
+    DRAFTED,
+    HEADER,
+    LOG_WIDTH,
+    POSITION,
+    PROPOSED,
+    ROUNDS,
+)
+from vllm_plugin_zero.executor.queries import MAX_STOPS
+from vllm_plugin_zero.stop_sequences import MAX_SEQUENCE_LEN
+
+
+@kernel
+def prepare(
+    start: int,
+    stop: int,
+    members: Pointer,
+    done: Pointer,
+    num_computed: Pointer,
+    last_sampled: Pointer,
+    draft_tokens: Pointer,
+    draft_stride: int,
+    rows: Pointer,
+    live_rows: Pointer,
+    token_rows: Pointer,
+    candidates: Pointer,
+    input_ids: Pointer,
+    positions: Pointer,
+    is_padding: Pointer,
+    seq_lens: Pointer,
+    query_start_loc: Pointer,
+    width: int,
+) -> None:
+    query_start_loc[0] = 0
+    for i in range(start, stop):
+        row = max(members[i], 0)
+        live = members[i] >= 0 and done[row] == 0
+        first = num_computed[row] if live else 0
+        rows[i], live_rows[i] = row, row if live else -1
+        seq_lens[i], query_start_loc[i + 1] = first + width, (i + 1) * width
+        for j in range(width):
+            token = 0
+            if live:
+                drafts = at(draft_tokens, row * draft_stride)
+                token = drafts[j - 1] if j else last_sampled[row]
+            slot = i * width + j
+            candidates[slot], input_ids[slot] = token, max(token, 0)
+            positions[slot], token_rows[slot] = first + j, row
+            is_padding[slot] = not live
+
+
+@inlined
+def _ends_in_stop(stops: Pointer, last: Pointer, output_len: int) -> bool:
+    """Whether the output, whose final token is at `last`, ends with a stop."""
+    for index in range(MAX_STOPS):
+        entry = at(stops, index * MAX_SEQUENCE_LEN)
+        if entry[0] < 0:
+            break
+        back = 0
+        while back < min(MAX_SEQUENCE_LEN, output_len) and entry[back] == last[-back]:
+            back += 1
+        if back == MAX_SEQUENCE_LEN or entry[back] < 0:
+            return True
+    return False
+
+
+@kernel
+def commit(
+    start: int,
+    stop: int,
+    live_rows: Pointer,
+    accepted: Pointer,
+    accepted_stride: int,
+    accepted_lens: Pointer,
+    num_rejected: Pointer,
+    candidates: Pointer,
+    proposal_lens: Pointer,
+    stops: Pointer,
+    prompt_len: Pointer,
+    length_limit: Pointer,
+    done: Pointer,
+    num_computed: Pointer,
+    total_len: Pointer,
+    last_sampled: Pointer,
+    token_ids: Pointer,
+    token_stride: int,
+    results: Pointer,
+    result_stride: int,
+    log_column: int,
+    width: int,
+) -> None:
+    for i in range(start, stop):
+        num_rejected[i] = width - accepted_lens[i]
+        row = live_rows[i]
+        if row < 0:
+            continue
+        history, result = at(token_ids, row * token_stride), at(results, i * result_stride)
+        row_stops = at(stops, row * MAX_STOPS * MAX_SEQUENCE_LEN)
+        length, kept, finished = total_len[row], 0, False
+        while kept < accepted_lens[i] and not finished:
+            token = accepted[i * accepted_stride + kept]
+            history[length] = result[HEADER + result[COUNT] + kept] = token
+            last_sampled[row] = token
+            length, kept = length + 1, kept + 1
+            finished = length >= length_limit[row] or _ends_in_stop(
+                row_stops, at(history, length - 1), length - prompt_len[row]
+            )
+        total_len[row], done[row] = length, finished
+        num_computed[row] += kept
+
+        log = at(result, log_column + result[ROUNDS] * LOG_WIDTH)
+        log[ACCEPTED], log[DRAFTED] = accepted_lens[i] - 1, 0
+        log[PROPOSED] = min(proposal_lens[row], width - 1)
+        for j in range(1, width):
+            log[DRAFTED] += candidates[i * width + j] >= 0
+        result[COUNT] += kept
+        result[ROUNDS] += 1
+        result[POSITION], result[DONE] = length, finished
+
+
+@kernel
+def publish(
+    start: int,
+    stop: int,
+    live_rows: Pointer,
+    drafts: Pointer,
+    lens: Pointer,
+    draft_tokens: Pointer,
+    proposal_lens: Pointer,
+    count: int,
+    num_drafts: int,
+) -> None:
+    for i in range(start, stop):
+        row = live_rows[i]
+        if row < 0:
+            continue
+        for j in range(num_drafts):
+            draft = drafts[i * num_drafts + j] if j < count else -1
+            draft_tokens[row * num_drafts + j] = draft
+        proposal_lens[row] = min(lens[i], count) if address_of(lens) else count

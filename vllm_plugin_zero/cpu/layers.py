@@ -1,0 +1,52 @@
+"""vLLM's layers, on our CPU kernels."""
+
+from functools import cache
+
+import torch
+from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers.activation import NewGELU, SiluAndMul
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from vllm_plugin_zero.cpu.kernels import pointwise
+from vllm_plugin_zero.hijack import cpu_linear, cpu_rotary
+
+
+class CpuRMSNorm(RMSNorm):
+    def forward_cpu(
+        self, x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        if self.variance_size_override is not None:
+            return self.forward_native(x, residual)
+        out, total = pointwise.rms_norm(x, self.weight, self.variance_epsilon, residual)
+        return out if total is None else (out, total)
+
+
+class CpuSiluAndMul(SiluAndMul):
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        return pointwise.silu_and_mul(x)
+
+
+class CpuNewGELU(NewGELU):
+    def __init__(self) -> None:
+        CustomOp.__init__(self)  # The parent looks up a C++ kernel.
+
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        return pointwise.gelu_tanh(x)
+
+
+class CpuEmbedding(VocabParallelEmbedding):
+    def forward(self, input_: torch.Tensor) -> torch.Tensor:
+        if self.tp_size > 1:
+            return super().forward(input_)
+        return pointwise.embed(input_, self.weight)
+
+
+@cache
+def install() -> None:
+    RMSNorm.register_oot(CpuRMSNorm)
+    SiluAndMul.register_oot(CpuSiluAndMul)
+    NewGELU.register_oot(CpuNewGELU)
+    VocabParallelEmbedding.register_oot(CpuEmbedding)
+    cpu_linear.apply()
+    cpu_rotary.apply()

@@ -1,0 +1,174 @@
+"""Records a function's kernels and ATen calls, as strictly as CUDA graph capture.
+
+Nothing runs while recording. A replay uses the addresses that were seen and none
+of the function's Python, and a host read is an error. So a stale buffer or a
+baked-in branch shows up on the CPU just as it would on a GPU.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from vllm_plugin_zero.cpu.kernels import launch
+from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
+
+aten = torch.ops.aten
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+_HOST_READS = (torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__)
+
+
+class RecordingError(RuntimeError):
+    """The function does something that a CUDA graph could not hold."""
+
+
+@dataclass
+class _NativeRun:
+    """Consecutive kernel launches, replayed in one native call."""
+
+    calls: bytes = b""
+    divided: bool = False
+
+    def __call__(self, repeats: int = 1) -> None:
+        team().run(self.calls, self.divided, repeats)
+
+
+@dataclass
+class Recording:
+    steps: list[Callable[[], Any]] = field(default_factory=list)
+    # Keeps valid every address that the steps hold.
+    memory: dict[int, Any] = field(default_factory=dict)
+
+    @property
+    def is_native(self) -> bool:
+        """Whether a replay needs no Python at all."""
+        return len(self.steps) == 1 and isinstance(self.steps[0], _NativeRun)
+
+    def __call__(self, repeats: int = 1) -> None:
+        if self.is_native:
+            self.steps[0](repeats)  # type: ignore[call-arg]
+            return
+        for _ in range(repeats):
+            for step in self.steps:
+                step()
+
+
+def record(function: Callable[[], Any], pool: ScratchPool) -> Recording:
+    recorder = _Recorder(pool)
+    token = launch.recorder.set(recorder.add_launch)
+    try:
+        with _NoHostReads(), recorder:
+            function()
+    finally:
+        launch.recorder.reset(token)
+    return recorder.recording
+
+
+class _NoHostReads(TorchFunctionMode):
+    """Catches the reads that bypass the dispatcher."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func in _HOST_READS:
+            raise RecordingError(f"Tensor.{func.__name__}() reads device data")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, pool: ScratchPool) -> None:
+        super().__init__()
+        self.pool = pool
+        self.recording = Recording(memory={0: pool})
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and the guard imports Dynamo.
+
+    def add_launch(self, call: bytes, divided: bool, arguments: tuple[Any, ...]) -> None:
+        steps = self.recording.steps
+        if not steps or not isinstance(steps[-1], _NativeRun):
+            steps.append(_NativeRun())
+        run = steps[-1]
+        assert isinstance(run, _NativeRun)
+        run.calls += call
+        run.divided |= divided
+        with torch._C.DisableTorchFunction():
+            for argument in arguments:
+                if isinstance(argument, torch.Tensor):
+                    storage = argument.untyped_storage()
+                    if not self.pool.owns(storage):
+                        self.recording.memory[storage.data_ptr()] = storage
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        with self:  # Composites such as `reshape` are sometimes views, sometimes not.
+            result = func.decompose(*args, **kwargs)
+        if result is not NotImplemented:
+            return result
+        if func.is_view or func is aten._unsafe_view.default:
+            return func(*args, **kwargs)
+        with torch._C.DisableTorchFunction():
+            return self._add_operator(func, args, kwargs)
+
+    def _add_operator(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if func.overloadpacket is aten.set_ or func.namespace == "c10d":
+            # `set_` is how Triton's interpreter takes its arguments.
+            raise RecordingError(f"{func} cannot be recorded")
+        shapes = _infer_shapes(func, args, kwargs)
+        pinned = tree_map_only(torch.Tensor, self.pool.pin, (args, kwargs))
+        call = partial(func, *pinned[0], **pinned[1])
+        if func._schema.is_mutable:
+            self.recording.steps.append(call)
+            return _mutated(func, args, kwargs)
+        result = tree_map_only(torch.Tensor, self.pool.lend, shapes)
+        if func.overloadpacket not in _ALLOCATIONS:
+            outputs = [self.pool.pin(tensor) for tensor in tree_leaves(result)]
+            self.recording.steps.append(partial(_run_into, outputs, call))
+        return result
+
+
+def _infer_shapes(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Run `func` without data, which fails if its result depends on any."""
+
+    def blank(tensor: torch.Tensor) -> torch.Tensor:
+        return torch.empty_strided(
+            tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta"
+        )
+
+    args, kwargs = tree_map_only(torch.Tensor, blank, (args, kwargs))
+    if any(argument.name == "device" for argument in func._schema.arguments):
+        kwargs["device"] = torch.device("meta")
+    try:
+        return func(*args, **kwargs)
+    except (RuntimeError, NotImplementedError) as error:
+        raise RecordingError(
+            f"{func} reads device data or has a data-dependent shape: {error}"
+        ) from error
+
+
+def _mutated(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What an in-place or `out=` operator returns: the arguments that it writes."""
+    written = [
+        args[i] if i < len(args) else kwargs[argument.name]
+        for i, argument in enumerate(func._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+    returned = written[: len(func._schema.returns)]
+    return tuple(returned) if len(returned) > 1 else next(iter(returned), None)
+
+
+def _run_into(outputs: list[torch.Tensor], call: Callable[[], Any]) -> None:
+    result = call()
+    if isinstance(result, torch.Tensor):
+        outputs[0].copy_(result)
+    else:
+        torch._foreach_copy_(outputs, list(result))

@@ -1,0 +1,19 @@
+"""Numba stand-ins for the Triton kernels that vLLM's runner launches.
+
+Triton's interpreter costs milliseconds for each launch and cannot be recorded. It
+remains for rare request options, and as the oracle in tests.
+"""
+
+from functools import cache
+
+from vllm.triton_utils.dispatcher import register_kernels
+
+from vllm_plugin_zero.cpu.stand_ins import blocks, inputs, sampling
+from vllm_plugin_zero.cpu.stand_ins.adapter import STAND_INS
+
+__all__ = ["STAND_INS", "blocks", "inputs", "install", "sampling"]
+
+
+@cache
+def install() -> None:
+    register_kernels(STAND_INS)

@@ -1,0 +1,144 @@
+"""The CPU worker."""
+
+# This replaces torch's streams and events, so it must precede vLLM's runner.
+import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+import torch
+from vllm import SamplingParams
+from vllm.config import set_current_vllm_config
+from vllm.platforms import current_platform
+from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
+from vllm.v1.worker.worker_base import CompilationTimes
+
+from vllm_plugin_zero.config import is_zero_no_thread
+from vllm_plugin_zero.cpu import layers, stand_ins
+from vllm_plugin_zero.cpu.device import CpuDevice
+from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.engine.worker import ZeroWorker
+from vllm_plugin_zero.hijack import triton_interpreter
+
+_DEFAULT_KV_BYTES = GiB_bytes
+
+
+class ZeroCpuWorker(ZeroWorker):
+    def make_device(self) -> CpuDevice:
+        return CpuDevice(threaded=not is_zero_no_thread())
+
+    def init_device(self) -> None:
+        self.device = torch.device("cpu")
+        # Our kernels have their own threads, and OpenMP would hang in a process
+        # forked from one that had used it.
+        torch.set_num_threads(1)
+        team().size = max(team().size // self.parallel_config.local_world_size, 1)
+        triton_interpreter.apply()
+        stand_ins.install()
+        layers.install()
+        init_worker_distributed_environment(
+            self.vllm_config,
+            self.rank,
+            self.distributed_init_method,
+            self.local_rank,
+            current_platform.dist_backend,
+        )
+        set_random_seed(self.model_config.seed)
+        self.model_runner = self._make_model_runner()
+
+    def load_model(self, *, load_dummy_weights: bool = False) -> None:
+        with _named_refusal(self.model_config.architecture):
+            super().load_model(load_dummy_weights=load_dummy_weights)
+
+    def determine_available_memory(self) -> int:
+        """The KV cache's bytes: the user's figure, or else a modest one."""
+        memory = psutil.virtual_memory()
+        wanted = self.cache_config.kv_cache_memory_bytes or _requested_kv_space()
+        if wanted is None:
+            longest = self.model_config.max_model_len + 2 * self.cache_config.block_size
+            request_bytes = longest * sum(
+                layer.spec.page_size_bytes // layer.spec.block_size
+                for layer in self.get_kv_cache_layer_configs().values()
+            )
+            useful = request_bytes * self.scheduler_config.max_num_seqs
+            share = memory.total * self.cache_config.resolved_gpu_memory_utilization
+            room = min(share - psutil.Process().memory_info().rss, memory.available)
+            room /= self.parallel_config.local_world_size
+            return int(min(max(_DEFAULT_KV_BYTES, request_bytes), useful, max(room, 0)))
+        if wanted > memory.available:
+            raise ValueError(
+                f"a KV cache of {wanted / GiB_bytes:.1f} GiB was asked for, but only "
+                f"{memory.available / GiB_bytes:.1f} GiB of memory is available"
+            )
+        return wanted
+
+    def compile_or_warm_up_model(self) -> CompilationTimes:
+        with (
+            _named_refusal(self.model_config.architecture),
+            set_current_vllm_config(self.vllm_config),
+        ):
+            if not self.model_runner.is_pooling_model:
+                self._serve_warm_up_requests()
+            self.model_runner.start_executor()
+        self.model_runner.finish_start_up()
+        set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
+        return CompilationTimes(language_model=0.0, encoder=0.0)
+
+    def sleep(self, level: int = 1) -> None:
+        raise ValueError("sleep mode cannot run on vllm-plugin-zero's CPU platform")
+
+    def _serve_warm_up_requests(self) -> None:
+        """Compile the stock step's kernels now, not under the first request."""
+        groups = self.model_runner.kv_cache_config.kv_cache_groups
+        for prompt, params in (
+            ([0], SamplingParams(temperature=0)),
+            ([0, 0], SamplingParams(temperature=0.5, top_k=2, top_p=0.5)),
+        ):
+            prompt = prompt[: self.model_runner.max_num_tokens]
+            step = SchedulerOutput.make_empty()
+            step.scheduled_new_reqs = [
+                NewRequestData(
+                    req_id="warm-up",
+                    prompt_token_ids=prompt,
+                    prefill_token_ids=prompt,
+                    sampling_params=params,
+                    block_ids=tuple([0] for _ in groups),  # The null block.
+                    num_computed_tokens=0,
+                    mm_features=[],
+                    pooling_params=None,
+                    lora_request=None,
+                )
+            ]
+            step.num_scheduled_tokens = {"warm-up": len(prompt)}
+            step.total_num_scheduled_tokens = len(prompt)
+            self.execute_model(step)
+            self.sample_tokens(None)
+        step = SchedulerOutput.make_empty()
+        step.finished_req_ids = {"warm-up"}
+        self.execute_model(step)
+
+
+def _requested_kv_space() -> int | None:
+    text = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()
+    if text and not text.isdecimal():
+        raise ValueError(f"VLLM_CPU_KVCACHE_SPACE={text!r} must be a whole number of GiB")
+    return int(text or 0) * GiB_bytes or None
+
+
+@contextmanager
+def _named_refusal(architecture: str) -> Iterator[None]:
+    """Turn the lookup of a C++ kernel that the wheel lacks into a plain refusal."""
+    try:
+        yield
+    except AttributeError as error:
+        if "_OpNamespace" not in str(error):
+            raise
+        raise ValueError(
+            f"{architecture} cannot run on vllm-plugin-zero's CPU platform: it needs "
+            f"a compiled vLLM kernel that has no CPU stand-in ({error})"
+        ) from error

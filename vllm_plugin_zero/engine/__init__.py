@@ -1,0 +1,1 @@
+"""All that subclasses vLLM or reaches into its runner, for both devices."""

@@ -1,0 +1,82 @@
+"""What rounds cannot do. Each check names its reason, or returns None."""
+
+from collections.abc import Mapping
+
+from vllm import envs
+from vllm.config import VllmConfig
+from vllm.v1.request import Request
+
+from vllm_plugin_zero.engine.setup import SCHEDULER
+from vllm_plugin_zero.executor.shapes import max_burst_rows
+
+
+def first_reason(checks: Mapping[str, object]) -> str | None:
+    return next((reason for reason, applies in checks.items() if applies), None)
+
+
+def burst_rows(config: VllmConfig) -> int:
+    """The largest batch that bursts."""
+    limits = config.scheduler_config
+    return max_burst_rows(
+        limits.max_num_seqs, limits.max_num_batched_tokens, config.num_speculative_tokens
+    )
+
+
+def config_blocker(config: VllmConfig) -> str | None:
+    """Why no step of this engine can be a burst."""
+    model, parallel = config.model_config, config.parallel_config
+    return first_reason(
+        {
+            "pooling model": model.runner_type != "generate",
+            "diffusion model": config.diffusion_config is not None,
+            "custom scheduler": config.scheduler_config.scheduler_cls != SCHEDULER,
+            "speculative decoding": config.speculative_config is not None,
+            "LoRA": config.lora_config is not None,
+            "multimodal model": model.supports_multimodal_inputs or model.uses_mrope,
+            "prompt embeddings": model.enable_prompt_embeds,
+            "encoder-decoder model": model.is_encoder_decoder,
+            "hybrid model": model.is_hybrid or model.is_attention_free,
+            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+            "data-parallel experts": parallel.data_parallel_size > 1 and model.is_moe,
+            "context parallelism": (
+                parallel.decode_context_parallel_size > 1
+                or parallel.prefill_context_parallel_size > 1
+            ),
+            "microbatching": parallel.use_ubatching,
+            "expert load balancing": parallel.enable_eplb,
+            "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+            "KV connector": config.kv_transfer_config is not None,
+            "encoder cache connector": config.ec_transfer_config is not None,
+            "auxiliary outputs": config.aux_output_config.enabled,
+            "weight prefetching": config.offload_config.prefetch.offload_group_size,
+            "KV-sharing fast prefill": config.cache_config.kv_sharing_fast_prefill,
+            "watermarking": config.watermark_config is not None,
+            "trace replay": model.enable_trace_replay,
+            "sampling masks": model.return_sampling_mask,
+            "NaN counting": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+            "max_num_batched_tokens too small": burst_rows(config) < 1,
+        }
+    )
+
+
+def request_blocker(request: Request) -> str | None:
+    """Why the steps that this request takes part in must be stock steps."""
+    params = request.sampling_params
+    return first_reason(
+        {
+            "structured output": request.use_structured_output,
+            "logprobs": params.num_logprobs is not None,
+            "penalties": (
+                params.presence_penalty
+                or params.frequency_penalty
+                or params.repetition_penalty != 1
+            ),
+            "min_p": params.min_p,
+            "min_tokens": params.min_tokens,
+            "logit_bias": params.logit_bias,
+            "allowed_token_ids": params.allowed_token_ids,
+            "bad_words": params.bad_words_token_ids,
+            "thinking budget": params.thinking_token_budget is not None,
+            "streaming input": request.resumable,
+        }
+    )

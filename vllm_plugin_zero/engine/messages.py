@@ -1,0 +1,30 @@
+"""What scheduler and worker add to the objects that vLLM passes between them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import ModelRunnerOutput
+
+
+@dataclass
+class BurstPlan:
+    rounds: int
+    drafts: int
+    # Tokens booked for each request beyond those scheduled; async scheduling only.
+    booked: dict[str, int] = field(default_factory=dict)
+
+
+def set_plan(step: SchedulerOutput, plan: BurstPlan | str) -> None:
+    """Attach a plan to a decode step, or the reason why it has none."""
+    step.zero_plan = plan
+
+
+def get_plan(step: SchedulerOutput) -> BurstPlan | str | None:
+    return getattr(step, "zero_plan", None)
+
+
+@dataclass(slots=True)
+class BurstOutput(ModelRunnerOutput):
+    seconds: float = 0.0
+    log: np.ndarray | None = None  # As in BurstResult.

@@ -1,0 +1,20 @@
+"""Rounds and bursts: the same code on every device, and none of it imports vLLM."""
+
+from vllm_plugin_zero.config import is_zero_no_thread
+from vllm_plugin_zero.executor.device import zero_overhead_stream
+from vllm_plugin_zero.executor.executor import ZeroOverheadExecutor
+from vllm_plugin_zero.executor.queries import QueryInfo, QueryManager
+from vllm_plugin_zero.executor.state_machine import (
+    SpecStepKind,
+    ZeroOverheadSpecContext,
+)
+
+__all__ = [
+    "QueryInfo",
+    "QueryManager",
+    "SpecStepKind",
+    "ZeroOverheadExecutor",
+    "ZeroOverheadSpecContext",
+    "is_zero_no_thread",
+    "zero_overhead_stream",
+]

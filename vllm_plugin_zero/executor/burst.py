@@ -1,0 +1,49 @@
+"""A burst in flight, and the host buffers that it holds."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from vllm_plugin_zero.executor.queries import QueryUpdate
+
+
+class BurstResult(NamedTuple):
+    updates: list[QueryUpdate]
+    seconds: float  # On the device.
+    # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
+    # round. All three are 0 in the rounds after a query has finished.
+    log: np.ndarray | None
+
+
+class Burst:
+    """Unpacks its results once, on whichever thread asks first."""
+
+    def __init__(self, collect: Callable[[], BurstResult]) -> None:
+        self._collect = collect
+        self._result: BurstResult | None = None
+        self._lock = threading.Lock()
+
+    def result(self) -> BurstResult:
+        with self._lock:
+            if self._result is None:
+                self._result = self._collect()
+            return self._result
+
+
+@dataclass
+class HostSlot:
+    """One burst's end of both copies. The next is queued before this one is read."""
+
+    members: torch.Tensor
+    results: torch.Tensor
+    burst: Burst | None = None
+
+    def drain(self) -> None:
+        """Finish with the burst that last used the slot, even if nobody asks for it."""
+        if self.burst is not None:
+            self.burst.result()
+            self.burst = None

@@ -1,0 +1,66 @@
+"""What the executor needs from a device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import Any, Protocol
+
+import torch
+
+from vllm_plugin_zero.executor.buffers import CommitArgs, PrepareArgs, PublishArgs
+
+# Runs a recorded function the given number of times.
+Replay = Callable[[int], None]
+# Blocks until submitted work is done, and returns the seconds it took the device.
+Wait = Callable[[], float]
+
+
+class Device(Protocol):
+    torch_device: torch.device
+    # Whether a shape may be recorded at first use rather than at start-up.
+    records_on_demand: bool
+
+    def buckets(self, max_rows: int) -> list[int]:
+        """The batch sizes to record, ascending and ending in `max_rows`."""
+
+    def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
+        """Host memory that copies to and from the device without blocking."""
+
+    def recording(self) -> AbstractContextManager[Any]:
+        """The context in which `record` may be called."""
+
+    def record(self, function: Callable[[], None]) -> Replay:
+        """Record what `function` launches, without running it."""
+
+    def submit(self, work: Callable[[], None]) -> Wait:
+        """Run `work` on the dedicated stream, after all that came before."""
+
+    def fence(self) -> None:
+        """Order the caller's next tensor operations after the submitted work."""
+
+    def bind_thread(self) -> None:
+        """Prepare a new thread for waiting on this device."""
+
+    def prepare(self, rows: int, args: PrepareArgs) -> None: ...
+
+    def commit(self, rows: int, args: CommitArgs) -> None: ...
+
+    def publish(self, rows: int, args: PublishArgs) -> None: ...
+
+
+def zero_overhead_stream(device: torch.device | str) -> Any:
+    """The device's one dedicated stream: a `torch.cuda.Stream`, or a `CpuStream`."""
+    device = torch.device(device)
+    if device.type == "cuda":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        return _cuda_stream(index)
+    if device.type == "cpu":
+        from vllm_plugin_zero.cpu.stream import cpu_stream
+
+        return cpu_stream()
+    raise ValueError(f"device={device} has no dedicated stream: use cuda or cpu")
+
+
+@cache
+def _cuda_stream(index: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(index)

@@ -1,0 +1,134 @@
+"""Applies, lists and undoes patches of named attributes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, get_args
+
+Mode = Literal["add", "replace", "wrap"]
+_ABSENT: Any = object()
+
+
+class HijackError(RuntimeError):
+    """A patch does not fit its target."""
+
+
+@dataclass(frozen=True, eq=False)
+class Hijack:
+    """One applied patch."""
+
+    target: Any
+    name: str
+    mode: Mode
+    reason: str
+    patch: Any = field(repr=False)
+    # The entry of the target's own namespace: absent if added or inherited.
+    _displaced: Any = field(repr=False)
+
+    def __str__(self) -> str:
+        return f"{_label(self.target, self.name)} ({self.mode}): {self.reason}"
+
+
+_applied: dict[tuple[int, str], Hijack] = {}
+
+
+def apply_hijack(
+    target: Any, name: str, patch: Any, *, reason: str, mode: Mode = "replace"
+) -> Hijack:
+    """Add, replace or wrap the attribute `name` of a module, class or object.
+
+    A wrapping patch is called with the original as its first argument. A patch's
+    parameter names state the signature that it was written for; `*args` and
+    `**kwargs` stand for any further ones. Static and class methods keep their kind.
+    """
+    label = _label(target, name)
+    if mode not in get_args(Mode):
+        raise ValueError(f"mode={mode!r} is not one of {get_args(Mode)}")
+    if not reason.strip():
+        raise ValueError(f"the patch of {label} needs a reason")
+    if (earlier := _applied.get((id(target), name))) is not None:
+        if earlier.patch == patch and earlier.mode == mode:
+            return earlier
+        raise HijackError(f"cannot patch one name twice; already patched: {earlier}")
+
+    present = inspect.getattr_static(target, name, _ABSENT)
+    if mode == "add":
+        if present is not _ABSENT:
+            raise HijackError(f"cannot add {label}: it exists already")
+        value = patch
+    elif present is _ABSENT:
+        raise HijackError(f"cannot {mode} {label}: it does not exist")
+    elif isinstance(target, type) and isinstance(present, staticmethod | classmethod):
+        value = type(present)(_fit(label, present.__func__, _unbound(patch), mode))
+    else:
+        # An object's method comes bound; a class's must stay a plain function.
+        original = present if isinstance(target, type) else getattr(target, name)
+        value = _fit(label, original, patch, mode)
+
+    hijack = Hijack(target, name, mode, reason, patch, vars(target).get(name, _ABSENT))
+    setattr(target, name, value)
+    _applied[id(target), name] = hijack
+    return hijack
+
+
+def undo_hijack(target: Any, name: str) -> None:
+    """Restore exactly what `apply_hijack` found."""
+    hijack = _applied.pop((id(target), name), None)
+    if hijack is None:
+        raise HijackError(f"cannot undo {_label(target, name)}: it is not patched")
+    if hijack._displaced is _ABSENT:
+        delattr(target, name)
+    else:
+        setattr(target, name, hijack._displaced)
+
+
+def list_hijacks() -> list[Hijack]:
+    """The patches in force in this process, oldest first."""
+    return list(_applied.values())
+
+
+def _fit(label: str, original: Any, patch: Any, mode: Mode) -> Any:
+    """Check `patch` against `original`, and return what takes its place."""
+    if mode == "replace":
+        if callable(original) and callable(patch):
+            _check_signature(label, original, patch)
+        return patch
+    if not callable(original):
+        raise HijackError(f"cannot wrap {label}: it is not callable")
+    _check_signature(label, original, functools.partial(patch, original))
+
+    @functools.wraps(original)
+    def wrapped(*args: Any, **kwargs: Any) -> Any:
+        return patch(original, *args, **kwargs)
+
+    return wrapped
+
+
+def _check_signature(
+    label: str, original: Callable[..., Any], patch: Callable[..., Any]
+) -> None:
+    try:
+        found = list(inspect.signature(original).parameters)
+    except ValueError:  # Some built-ins have no signature to compare.
+        return
+    parameters = inspect.signature(patch).parameters.values()
+    expected = [
+        p.name for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    open_ended = len(expected) < len(parameters)
+    if (found[: len(expected)] if open_ended else found) != expected:
+        raise HijackError(
+            f"the signature of {label} has changed: the patch expects "
+            f"({', '.join(expected)}), but it takes ({', '.join(found)})"
+        )
+
+
+def _unbound(patch: Any) -> Any:
+    return patch.__func__ if isinstance(patch, staticmethod | classmethod) else patch
+
+
+def _label(target: Any, name: str) -> str:
+    if isinstance(target, type):
+        return f"{target.__module__}.{target.__qualname__}.{name}"
+    return f"{getattr(target, '__name__', type(target).__name__)}.{name}"

@@ -1,0 +1,29 @@
+"""Lets Triton's interpreter work although Triton was imported before vLLM.
+
+`triton.jit` reads TRITON_INTERPRET as it decorates. If a script imports Triton
+first, helpers such as `tl.max` are already compiler-only functions, which raise
+when an interpreted kernel calls them.
+"""
+
+from functools import cache
+from typing import Any
+
+from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.jit import JITFunction
+
+from vllm_plugin_zero.hijack.registry import apply_hijack
+
+_interpreted = cache(InterpretedFunction)
+
+
+def apply() -> None:
+    apply_hijack(
+        JITFunction,
+        "__call__",
+        _call,
+        reason="helpers decorated before the CPU was chosen must be interpreted too",
+    )
+
+
+def _call(self: JITFunction, *args: Any, **kwargs: Any) -> Any:
+    return _interpreted(self.fn)(*args, **kwargs)

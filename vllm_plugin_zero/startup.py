@@ -1,0 +1,106 @@
+"""Decides whether the plugin takes part in this process, and on which platform."""
+
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from importlib.metadata import entry_points, version
+
+from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
+from vllm_plugin_zero.log import logger
+
+SUPPORTED_VLLM = "0.35"
+CUDA_PLATFORM = "vllm_plugin_zero.cuda.platform.ZeroCudaPlatform"
+CPU_PLATFORM = "vllm_plugin_zero.cpu.platform.ZeroCpuPlatform"
+
+
+def choose_platform() -> str | None:
+    """Name our platform for this machine, or return None to step aside.
+
+    vLLM swallows errors raised here, so `activate` is the one to report them.
+    """
+    if _version_problem() is not None:
+        return None
+    from vllm.platforms import builtin_platform_plugins
+
+    if any(_detects(detect) for detect in _rival_plugins()):
+        return None
+    detected = [name for name, f in builtin_platform_plugins.items() if _detects(f)]
+    if not detected:
+        # vLLM's runner needs Triton, which it keeps without a driver only when
+        # no GPU is meant to be visible. Both are read as vLLM imports Triton.
+        os.environ["TRITON_INTERPRET"] = "1"
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        return CPU_PLATFORM
+    with suppress(ValueError):
+        if detected == ["cuda"] and Switches.from_env().overhead:
+            return CUDA_PLATFORM
+    return None
+
+
+def activate() -> None:
+    """Check the switches and vLLM's version, then apply the shared patches."""
+    switches = Switches.from_env()
+    if (problem := _version_problem()) is not None:
+        if switches.overhead:
+            raise RuntimeError(
+                f"{problem}. Install a matching vLLM or unset VLLM_ZERO_OVERHEAD."
+            )
+        _warn_once("%s; the plugin is inactive.", problem)
+        return
+
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    # vLLM hashes these getters' values into its torch.compile cache key, and
+    # no switch changes the compiled model.
+    envs.environment_variables.update(dict.fromkeys(SWITCH_VARIABLES, lambda: None))
+
+    platform = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
+    ours = platform in (CUDA_PLATFORM, CPU_PLATFORM)
+    if platform == CPU_PLATFORM:
+        _warn_once(
+            "No accelerator was found, so vllm-plugin-zero runs vLLM on the CPU. "
+            "If this machine has a GPU, check its driver with nvidia-smi."
+        )
+    elif switches.overhead and not ours:
+        _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
+
+    if ours or platform.startswith("vllm.platforms.cuda."):
+        from vllm_plugin_zero.hijack import stop_sequences
+
+        stop_sequences.apply()
+
+
+def _version_problem() -> str | None:
+    from vllm import __version__ as installed
+
+    if installed.split(".")[:2] == SUPPORTED_VLLM.split("."):
+        return None
+    return (
+        f"vllm-plugin-zero {version('vllm-plugin-zero')} supports vLLM "
+        f"{SUPPORTED_VLLM}.x, but vLLM {installed} is installed"
+    )
+
+
+def _rival_plugins() -> Iterable[Callable[[], str | None]]:
+    from vllm import envs
+
+    allowed = envs.VLLM_PLUGINS
+    for entry in entry_points(group="vllm.platform_plugins"):
+        if entry.name != "zero" and (allowed is None or entry.name in allowed):
+            with suppress(Exception):  # vLLM has logged it already.
+                yield entry.load()
+
+
+def _detects(detect: Callable[[], str | None]) -> bool:
+    try:
+        return detect() is not None
+    except Exception:  # As in vLLM, a failed probe means "not this platform".
+        return False
+
+
+def _warn_once(message: str, *args: object) -> None:
+    """Warn in the process that the user started, not again in vLLM's children."""
+    if multiprocessing.current_process().name == "MainProcess":
+        logger.warning(message, *args)
