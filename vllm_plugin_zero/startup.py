@@ -63,6 +63,7 @@ def activate() -> None:
             "No accelerator was found, so vllm-plugin-zero runs vLLM on the CPU. "
             "If this machine has a GPU, check its driver with nvidia-smi."
         )
+        _prefer_fused_llama()
     elif switches.overhead and not ours:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
@@ -70,6 +71,19 @@ def activate() -> None:
         from vllm_plugin_zero.hijack import stop_sequences
 
         stop_sequences.apply()
+
+
+def _prefer_fused_llama() -> None:
+    """Use vLLM's own Llama, whose rotary embedding and residual norm are one call.
+
+    By default vLLM runs Llama through transformers and leaves those fusions to
+    torch.compile, which the CPU platform does without.
+    """
+    from vllm import ModelRegistry
+
+    ModelRegistry.register_model(
+        "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
+    )
 
 
 def _version_problem() -> str | None:

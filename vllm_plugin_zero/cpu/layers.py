@@ -5,21 +5,10 @@ from functools import cache
 import torch
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import NewGELU, SiluAndMul
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_plugin_zero.cpu.kernels import pointwise
-from vllm_plugin_zero.hijack import cpu_linear, cpu_rotary
-
-
-class CpuRMSNorm(RMSNorm):
-    def forward_cpu(
-        self, x: torch.Tensor, residual: torch.Tensor | None = None
-    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
-        if self.variance_size_override is not None:
-            return self.forward_native(x, residual)
-        out, total = pointwise.rms_norm(x, self.weight, self.variance_epsilon, residual)
-        return out if total is None else (out, total)
+from vllm_plugin_zero.hijack import cpu_linear, cpu_norm, cpu_rotary
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -44,9 +33,9 @@ class CpuEmbedding(VocabParallelEmbedding):
 
 @cache
 def install() -> None:
-    RMSNorm.register_oot(CpuRMSNorm)
     SiluAndMul.register_oot(CpuSiluAndMul)
     NewGELU.register_oot(CpuNewGELU)
     VocabParallelEmbedding.register_oot(CpuEmbedding)
     cpu_linear.apply()
+    cpu_norm.apply()
     cpu_rotary.apply()

@@ -22,6 +22,7 @@ from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.hijack import triton_interpreter
 
@@ -29,9 +30,6 @@ _DEFAULT_KV_BYTES = GiB_bytes
 
 
 class ZeroCpuWorker(ZeroWorker):
-    def make_device(self) -> CpuDevice:
-        return CpuDevice(threaded=not is_zero_no_thread())
-
     def init_device(self) -> None:
         self.device = torch.device("cpu")
         # Our kernels have their own threads, and OpenMP would hang in a process
@@ -49,7 +47,8 @@ class ZeroCpuWorker(ZeroWorker):
             current_platform.dist_backend,
         )
         set_random_seed(self.model_config.seed)
-        self.model_runner = self._make_model_runner()
+        device = CpuDevice(threaded=not is_zero_no_thread())
+        self.model_runner = ZeroModelRunner(self.vllm_config, device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         with _named_refusal(self.model_config.architecture):

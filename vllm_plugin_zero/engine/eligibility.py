@@ -42,6 +42,7 @@ def config_blocker(config: VllmConfig) -> str | None:
                 parallel.decode_context_parallel_size > 1
                 or parallel.prefill_context_parallel_size > 1
             ),
+            "sequence parallelism": config.compilation_config.pass_config.enable_sp,
             "microbatching": parallel.use_ubatching,
             "expert load balancing": parallel.enable_eplb,
             "batch-sharded sampling": parallel.enable_batch_sharded_sampling,

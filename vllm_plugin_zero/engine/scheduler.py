@@ -135,9 +135,13 @@ class ZeroScheduler(Scheduler):
             self._round_times.observe(batch_size, plan.drafts, seconds)
         return super().update_from_output(scheduler_output, model_runner_output)
 
-    def _settle(self, step: SchedulerOutput, plan: BurstPlan, output: BurstOutput) -> None:
+    def _settle(
+        self, step: SchedulerOutput, plan: BurstPlan, output: BurstOutput
+    ) -> None:
         """Make the counts what they would be had vLLM scheduled each returned token."""
-        for request_id, tokens in zip(output.req_ids, output.sampled_token_ids, strict=True):
+        for request_id, tokens in zip(
+            output.req_ids, output.sampled_token_ids, strict=True
+        ):
             if (request := self.requests.get(request_id)) is None:
                 continue
             booked = plan.booked.get(request_id, 0)

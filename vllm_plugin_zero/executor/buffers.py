@@ -115,7 +115,7 @@ class CommitArgs(NamedTuple):
 class PublishArgs(NamedTuple):
     """Parameters of each device's `publish` kernel.
 
-    It hands the first `count` of each live row's drafts to the next round, and
+    It hands the first `proposed` of each live row's drafts to the next round, and
     marks the rest as missing. `lens`, if given, says how many are not filler.
     """
 
@@ -124,5 +124,5 @@ class PublishArgs(NamedTuple):
     lens: torch.Tensor | None
     draft_tokens: torch.Tensor
     proposal_lens: torch.Tensor
-    count: int
+    proposed: int
     num_drafts: int

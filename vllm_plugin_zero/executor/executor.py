@@ -48,7 +48,14 @@ class ZeroOverheadExecutor:
         log_column = HEADER + rounds * (drafts + 1)
         results = batch.num_rejected.new_zeros(rows, log_column + rounds * LOG_WIDTH)
         self.round = Round(
-            device, target, drafter, self.context, self.queries, batch, results, log_column
+            device,
+            target,
+            drafter,
+            self.context,
+            self.queries,
+            batch,
+            results,
+            log_column,
         )
         self._replays: dict[RoundShape, Replay] = {}
         self._slots = deque(

@@ -63,7 +63,7 @@ class Round:
             lens=lens,
             draft_tokens=self.context.proposed_token_ids,
             proposal_lens=self.context.proposal_lens,
-            count=count,
+            proposed=count,
             num_drafts=self.context.num_speculative_tokens,
         )
         self.device.publish(len(rows), args)

@@ -203,7 +203,9 @@ def _attend(
                 for g in range(group):
                     weights = at(scores, g * _SPAN + position - low)
                     values = at(entry, size)
-                    _add_values(at(total, g * size), weights, values, slot_stride, run, size)
+                    _add_values(
+                        at(total, g * size), weights, values, slot_stride, run, size
+                    )
                 position += run
 
         result = at(out, (token * kv_heads + kv_head) * group * size)

@@ -32,8 +32,8 @@ _ARGUMENT_TYPES = {
 }
 
 # While a recorder is set, it gets (packed call, divided, arguments) and nothing runs.
-recorder: ContextVar[Callable[[bytes, bool, tuple[Any, ...]], None] | None] = (
-    ContextVar("recorder", default=None)
+recorder: ContextVar[Callable[[bytes, bool, tuple[Any, ...]], None] | None] = ContextVar(
+    "recorder", default=None
 )
 
 

@@ -95,9 +95,9 @@ def _rms_norm(
 
 
 def rms_norm(
-    x: torch.Tensor,
     weight: torch.Tensor,
     epsilon: float,
+    x: torch.Tensor,
     residual: torch.Tensor | None = None,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
     """Normalise `x + residual`. Returns the result and that sum, if there is one."""

@@ -102,7 +102,10 @@ def commit(
         row = live_rows[i]
         if row < 0:
             continue
-        history, result = at(token_ids, row * token_stride), at(results, i * result_stride)
+        history, result = (
+            at(token_ids, row * token_stride),
+            at(results, i * result_stride),
+        )
         row_stops = at(stops, row * MAX_STOPS * MAX_SEQUENCE_LEN)
         length, kept, finished = total_len[row], 0, False
         while kept < accepted_lens[i] and not finished:
@@ -135,7 +138,7 @@ def publish(
     lens: Pointer,
     draft_tokens: Pointer,
     proposal_lens: Pointer,
-    count: int,
+    proposed: int,
     num_drafts: int,
 ) -> None:
     for i in range(start, stop):
@@ -143,6 +146,6 @@ def publish(
         if row < 0:
             continue
         for j in range(num_drafts):
-            draft = drafts[i * num_drafts + j] if j < count else -1
+            draft = drafts[i * num_drafts + j] if j < proposed else -1
             draft_tokens[row * num_drafts + j] = draft
-        proposal_lens[row] = min(lens[i], count) if address_of(lens) else count
+        proposal_lens[row] = min(lens[i], proposed) if address_of(lens) else proposed

@@ -164,7 +164,5 @@ def truncate(
     """Set the float32 logits outside each row's top-k, then top-p, to -inf."""
     logits = as_rows(logits)
     rows, vocab_size = logits.shape
-    _truncate[rows, 64 * vocab_size](
-        logits, logits.stride(0), vocab_size, top_k, top_p
-    )
+    _truncate[rows, 64 * vocab_size](logits, logits.stride(0), vocab_size, top_k, top_p)
     return logits

@@ -59,9 +59,7 @@ def _invoke(typer: Any, call: Any, start: Any, stop: Any) -> Any:
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        words = [
-            builder.load(builder.gep(args[0], [I64(i)])) for i in range(_CALL_WORDS)
-        ]
+        words = [builder.load(builder.gep(args[0], [I64(i)])) for i in range(_CALL_WORDS)]
         floats = [builder.bitcast(w, ir.DoubleType()) for w in words[-MAX_FLOATS:]]
         values = [*args[1:], *words[_ARGUMENTS:-MAX_FLOATS], *floats]
         kind = ir.FunctionType(ir.VoidType(), [value.type for value in values])

@@ -4,6 +4,7 @@ Triton's interpreter costs milliseconds for each launch and cannot be recorded. 
 remains for rare request options, and as the oracle in tests.
 """
 
+import warnings
 from functools import cache
 
 from vllm.triton_utils.dispatcher import register_kernels
@@ -16,4 +17,7 @@ __all__ = ["STAND_INS", "blocks", "inputs", "install", "sampling"]
 
 @cache
 def install() -> None:
-    register_kernels(STAND_INS)
+    with warnings.catch_warnings():
+        # It looks at every loaded object, deprecated ones included.
+        warnings.simplefilter("ignore", FutureWarning)
+        register_kernels(STAND_INS)

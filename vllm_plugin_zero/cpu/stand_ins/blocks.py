@@ -85,7 +85,10 @@ def compute_slot_mappings(
 ) -> None:
     """Without context parallelism, which the CPU platform refuses."""
     for group in range(start, stop):
-        slots, size = at(slot_mappings_ptr, group * slot_mappings_stride), block_sizes[group]
+        slots, size = (
+            at(slot_mappings_ptr, group * slot_mappings_stride),
+            block_sizes[group],
+        )
         table = pointer_to(block_table_ptrs[group], np.int32)
         for token in range(max_num_tokens):
             slots[token] = PAD_ID

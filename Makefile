@@ -1,0 +1,30 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+BIN := $(VENV)/bin
+
+.PHONY: install serve test lint bench
+
+install: $(VENV)/.installed
+
+# uv installs vLLM's several gigabytes in a fraction of pip's time, and compiled
+# bytecode takes two thirds off every later import of vLLM.
+$(VENV)/.installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -e ".[dev]"
+	touch $@
+
+serve: install
+	VLLM_ZERO_OVERHEAD=1 $(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: install
+	$(BIN)/python -m benchmarks.decode $(ARGS)

@@ -1,0 +1,1 @@
+"""The CUDA device: a dedicated stream, CUDA graphs and Triton kernels."""
