@@ -117,4 +117,6 @@ def _detects(detect: Callable[[], str | None]) -> bool:
 def _warn_once(message: str, *args: object) -> None:
     """Warn in the process that the user started, not again in vLLM's children."""
     if multiprocessing.current_process().name == "MainProcess":
-        logger.warning(message, *args)
+        # Before vLLM sets up its logging, Python prints a bare message.
+        level = "" if logger.hasHandlers() else "WARNING "
+        logger.warning(level + message, *args)  # noqa: G003

@@ -10,7 +10,12 @@ import torch
 from vllm_plugin_zero.cpu import recorder
 from vllm_plugin_zero.cpu.kernels import round as kernels
 from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
-from vllm_plugin_zero.executor.buffers import CommitArgs, PrepareArgs, PublishArgs
+from vllm_plugin_zero.executor.buffers import (
+    CommitArgs,
+    NgramArgs,
+    PrepareArgs,
+    PublishArgs,
+)
 from vllm_plugin_zero.executor.device import Replay, Wait, zero_overhead_stream
 
 
@@ -65,3 +70,6 @@ class CpuDevice:
 
     def publish(self, rows: int, args: PublishArgs) -> None:
         kernels.publish[rows](*args)
+
+    def measure_ngram(self, rows: int, args: NgramArgs) -> None:
+        kernels.measure_ngram[rows](*args)

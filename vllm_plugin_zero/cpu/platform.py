@@ -93,6 +93,10 @@ def _unsupported_feature(config: "VllmConfig") -> str | None:
         f"the KV cache dtype {config.cache_config.cache_dtype}": (
             config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16")
         ),
+        "adaptive verification": (
+            config.speculative_config is not None
+            and config.speculative_config.enable_adaptive_verification
+        ),
         "sleep mode": model.enable_sleep_mode,
         "context parallelism": (
             parallel.decode_context_parallel_size > 1

@@ -20,6 +20,7 @@ class CudaDevice:
     prepare = staticmethod(kernels.prepare)
     commit = staticmethod(kernels.commit)
     publish = staticmethod(kernels.publish)
+    measure_ngram = staticmethod(kernels.measure_ngram)
 
     def __init__(self, device: torch.device, vllm_config: VllmConfig) -> None:
         self.torch_device = device

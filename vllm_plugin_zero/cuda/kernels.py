@@ -144,14 +144,14 @@ def _commit_kernel(
     tl.store(result + _DONE, finished)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["proposed"])
 def _publish_kernel(
     live_rows: tl.tensor,
     drafts: tl.tensor,
     lens: tl.tensor,
     draft_tokens: tl.tensor,
     proposal_lens: tl.tensor,
-    proposed: tl.constexpr,
+    proposed: tl.tensor,
     num_drafts: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
@@ -168,6 +168,25 @@ def _publish_kernel(
         tl.store(proposal_lens + row, tl.minimum(tl.load(lens + i), proposed))
 
 
+@triton.jit
+def _measure_ngram_kernel(
+    live_rows: tl.tensor,
+    scores: tl.tensor,
+    total_len: tl.tensor,
+    lens: tl.tensor,
+    num_scores: tl.constexpr,
+    radix: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i, j = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.load(live_rows + i)
+    best = tl.max(tl.load(scores + i * num_scores + j, mask=j < num_scores, other=0))
+    matched = (best > 0) & (row >= 0)
+    end = (best - 1) // radix + (best - 1) % radix
+    following = tl.load(total_len + row, mask=matched, other=0) - end
+    tl.store(lens + i, tl.where(matched, following, 0))
+
+
 def prepare(rows: int, args: buffers.PrepareArgs) -> None:
     block = triton.next_power_of_2(args.width)
     _prepare_kernel[(rows,)](*args, BLOCK=block, num_warps=1)
@@ -181,3 +200,8 @@ def commit(rows: int, args: buffers.CommitArgs) -> None:
 def publish(rows: int, args: buffers.PublishArgs) -> None:
     block = triton.next_power_of_2(args.num_drafts)
     _publish_kernel[(rows,)](*args, BLOCK=block, num_warps=1)
+
+
+def measure_ngram(rows: int, args: buffers.NgramArgs) -> None:
+    block = triton.next_power_of_2(args.num_scores)
+    _measure_ngram_kernel[(rows,)](*args, BLOCK=block, num_warps=1)

@@ -44,12 +44,14 @@ class StaticAttention:
         self._runner, self._buffers, self._groups = runner, buffers, groups
         shared = runner.block_tables.slot_mappings
         self._slot_mappings = shared if slot_mappings is None else slot_mappings
-        self.states: dict[tuple[int, int], AttentionState] = {}
+        self._states: dict[tuple[int, int], AttentionState] = {}
 
     def plan(self, rows: int, width: int) -> None:
         """Build metadata as for a full CUDA graph. Overwrites the input buffers."""
         runner = self._runner
-        self.states[rows, width] = prepare_inputs_to_capture(
+        if (rows, width) in self._states:
+            return
+        self._states[rows, width] = prepare_inputs_to_capture(
             rows,
             rows * width,
             runner.model_state,
@@ -67,7 +69,7 @@ class StaticAttention:
     ) -> AttentionState:
         """Follow the input buffers' new contents. A row of -1 writes no KV."""
         rows = len(live_rows)
-        state = self.states[rows, width]
+        state = self._states[rows, width]
         self._runner.block_tables.compute_slot_mappings(
             live_rows,
             self._buffers.query_start_loc,

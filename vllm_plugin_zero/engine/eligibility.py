@@ -30,7 +30,6 @@ def config_blocker(config: VllmConfig) -> str | None:
             "pooling model": model.runner_type != "generate",
             "diffusion model": config.diffusion_config is not None,
             "custom scheduler": config.scheduler_config.scheduler_cls != SCHEDULER,
-            "speculative decoding": config.speculative_config is not None,
             "LoRA": config.lora_config is not None,
             "multimodal model": model.supports_multimodal_inputs or model.uses_mrope,
             "prompt embeddings": model.enable_prompt_embeds,
@@ -42,7 +41,6 @@ def config_blocker(config: VllmConfig) -> str | None:
                 parallel.decode_context_parallel_size > 1
                 or parallel.prefill_context_parallel_size > 1
             ),
-            "sequence parallelism": config.compilation_config.pass_config.enable_sp,
             "microbatching": parallel.use_ubatching,
             "expert load balancing": parallel.enable_eplb,
             "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
@@ -56,6 +54,25 @@ def config_blocker(config: VllmConfig) -> str | None:
             "sampling masks": model.return_sampling_mask,
             "NaN counting": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
             "max_num_batched_tokens too small": burst_rows(config) < 1,
+        }
+    ) or _speculation_blocker(config)
+
+
+def _speculation_blocker(config: VllmConfig) -> str | None:
+    if (speculation := config.speculative_config) is None:
+        return None
+    verifier = speculation.rejection_sample_method
+    return first_reason(
+        {
+            f"{verifier} rejection sampling": verifier != "standard",
+            "adaptive verification": speculation.enable_adaptive_verification,
+            "speculation lengths set by batch size": (
+                speculation.num_speculative_tokens_per_batch_size
+            ),
+            "drafter that only prefills": speculation.prefill_context_kv_only,
+            "eager drafter": (
+                speculation.enforce_eager and not config.model_config.enforce_eager
+            ),
         }
     )
 

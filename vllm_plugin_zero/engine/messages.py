@@ -14,6 +14,11 @@ class BurstPlan:
     # Tokens booked for each request beyond those scheduled; async scheduling only.
     booked: dict[str, int] = field(default_factory=dict)
 
+    @property
+    def tokens(self) -> int:
+        """The most that one request can gain."""
+        return self.rounds * (self.drafts + 1)
+
 
 def set_plan(step: SchedulerOutput, plan: BurstPlan | str) -> None:
     """Attach a plan to a decode step, or the reason why it has none."""

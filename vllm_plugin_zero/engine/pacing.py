@@ -24,8 +24,9 @@ class RoundTimes:
     def observe(self, batch_size: int, drafts: int, seconds: float) -> None:
         key = size_class(batch_size), drafts
         known = self._seconds.get(key, seconds)
-        # One interrupted round says little about the next.
-        self._seconds[key] = known + _SMOOTHING * (min(seconds, 2 * known) - known)
+        # Interruptions only ever add time, so a fast round is the better evidence.
+        weight = _SMOOTHING if seconds > known else 2 * _SMOOTHING
+        self._seconds[key] = known + weight * (min(seconds, 2 * known) - known)
 
     def measured(self, batch_size: int, drafts: int) -> float | None:
         return self._seconds.get((size_class(batch_size), drafts))

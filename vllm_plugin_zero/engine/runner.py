@@ -1,6 +1,7 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
 from importlib.metadata import version
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_plugin_zero.config import Switches, ZeroConfig
 from vllm_plugin_zero.engine.attention import attention_blocker
+from vllm_plugin_zero.engine.drafters import drafter_blocker, make_drafter
 from vllm_plugin_zero.engine.eligibility import config_blocker, first_reason
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan
 from vllm_plugin_zero.engine.target import VllmTarget
@@ -66,10 +68,12 @@ class ZeroModelRunner(GPUModelRunner):
         )
         if self.blocker is not None:
             return
+        target = VllmTarget(self)
         executor = ZeroOverheadExecutor(
             ZeroConfig.from_vllm_config(self.vllm_config),
             self.zero_device,
-            VllmTarget(self),
+            target,
+            make_drafter(self, target, self.zero_device),
             bursts_in_flight=self.vllm_config.max_concurrent_batches,
         )
         try:
@@ -95,6 +99,8 @@ class ZeroModelRunner(GPUModelRunner):
         switches = self.switches
         budget = f" within {switches.burst_ms:g} ms" if switches.burst_ms else ""
         kind = "unrecorded" if self.model_config.enforce_eager else "recorded"
+        if self.speculative_config is not None:
+            budget += f", drafting by {self.speculative_config.method}"
         thread = "off" if switches.no_thread else "on"
         return (
             f"bursts of up to {switches.max_rounds} {kind} rounds{budget}, "
@@ -102,17 +108,21 @@ class ZeroModelRunner(GPUModelRunner):
         )
 
     def _model_blocker(self) -> str | None:
-        return first_reason(
-            {
-                "model with its own step logic": (
-                    type(self.model_state) is not DefaultModelState
-                    or type(self.sampler) is not Sampler
-                ),
-                "custom logits processors": (
-                    len(self.sampler.logits_processors) > _BUILT_IN_LOGITS_PROCESSORS
-                ),
-            }
-        ) or attention_blocker(self.attn_groups)
+        return (
+            first_reason(
+                {
+                    "model with its own step logic": (
+                        type(self.model_state) is not DefaultModelState
+                        or type(self.sampler) is not Sampler
+                    ),
+                    "custom logits processors": (
+                        len(self.sampler.logits_processors) > _BUILT_IN_LOGITS_PROCESSORS
+                    ),
+                }
+            )
+            or attention_blocker(self.attn_groups)
+            or drafter_blocker(self)
+        )
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
@@ -155,17 +165,32 @@ class ZeroModelRunner(GPUModelRunner):
             return output
 
         # The part of a stock step's bookkeeping that applies to pure decodes.
+        self.draft_tokens_handler.begin_step(scheduler_output)
         self.finish_requests(scheduler_output)
         self.update_requests(scheduler_output)
         self.block_tables.apply_staged_writes()
         request_ids = list(scheduler_output.num_scheduled_tokens)
         burst = self.executor.launch(request_ids, plan.rounds, plan.drafts)
         self._pending = PendingBurstOutput(request_ids, burst)
+        if self.speculator is not None:
+            # Sync scheduling learns from this how many drafts to schedule next.
+            batch = SimpleNamespace(req_ids=request_ids, has_structured_output_reqs=False)
+            drafts = self.req_states.draft_tokens[:, : plan.drafts]
+            self.draft_tokens_handler.set_draft_tokens(batch, drafts)
         return None
 
+    @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> Any:
-        pending, self._pending = self._pending, None
-        return pending or super().sample_tokens(grammar_output)
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            return pending
+        step = self.execute_model_state
+        output = super().sample_tokens(grammar_output)
+        if self.executor and self.speculator and step:
+            # The next round verifies these drafts, and must know which are filler.
+            rows = step.input_batch.idx_mapping
+            self.executor.round.publish(rows, step.num_spec_tokens_to_schedule)
+        return output
 
     def _count_stock_step(self, reason: str | None) -> None:
         prefill = self.execute_model_state.input_batch.has_prefill

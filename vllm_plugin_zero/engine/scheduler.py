@@ -4,6 +4,8 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+from vllm.sampling_params import SamplingType
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -11,8 +13,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_plugin_zero.config import Switches
+from vllm_plugin_zero.engine.draft_tuner import DraftTuner
 from vllm_plugin_zero.engine.eligibility import (
     burst_rows,
     config_blocker,
@@ -20,6 +24,7 @@ from vllm_plugin_zero.engine.eligibility import (
 )
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan, set_plan
 from vllm_plugin_zero.engine.pacing import RoundTimes, rounds_in_budget
+from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
 
 
 class ZeroScheduler(Scheduler):
@@ -39,51 +44,67 @@ class ZeroScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.switches = Switches.from_env()
+        self._round_times = RoundTimes()
+        self.tuner = DraftTuner(self.num_spec_tokens, self._round_times)
         if self.parallel_config.distributed_executor_backend == "external_launcher":
             # Each rank has its own scheduler there, so no clock may decide.
             self.switches = replace(self.switches, burst_ms=0)
+            self.tuner.choices = [self.num_spec_tokens]
         self._can_burst = config_blocker(self.vllm_config) is None
         self._max_rows = burst_rows(self.vllm_config)
-        self._stock_lookahead: int = self.num_lookahead_tokens
+        self._stock_lookahead = self.vllm_config.num_lookahead_tokens
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
-        self._round_times = RoundTimes()
-        self._next = BurstPlan(rounds=1, drafts=0)
+        self._seeded: set[str] = set()
+        self._longest = BurstPlan(rounds=1, drafts=self.num_spec_tokens)
+        self._spec_stats: SpecDecodingStats | None = None
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        known = self._can_burst and request.request_id in self.requests
-        if known and (reason := request_blocker(request)):
+        if not self._can_burst or request.request_id not in self.requests:
+            return
+        if reason := request_blocker(request):
             self._stock_only[request.request_id] = reason
+        if request.sampling_params.sampling_type == SamplingType.RANDOM_SEED:
+            self._seeded.add(request.request_id)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._stock_only.pop(request.request_id, None)
+        self._seeded.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         # Until a burst has come back, the worker may yet decline them all.
         if self._round_times:
-            self._next = self._longest_burst()
-            extra = self._next.rounds * (self._next.drafts + 1) - 1
-            self.num_lookahead_tokens = self._stock_lookahead + extra
+            self._longest = self._longest_burst()
+            self.num_lookahead_tokens = self._stock_lookahead + self._longest.tokens - 1
         return super().schedule(*args, **kwargs)
 
     def _longest_burst(self) -> BurstPlan:
-        seconds = self._round_times.estimate(len(self.running), 0)
-        rounds = rounds_in_budget(self.switches, seconds)
+        batch_size, drafts = len(self.running), self.num_spec_tokens
+        # Which tokens a seed yields depends on the drafts, so they must not vary.
+        if drafts and not any(r.request_id in self._seeded for r in self.running):
+            drafts = self.tuner.choose(batch_size)
+        seconds = self._round_times.estimate(batch_size, drafts)
         # vLLM sizes sliding-window caches for this many tokens in each step.
-        return BurstPlan(min(rounds, self.max_num_scheduled_tokens), 0)
+        fitting = max(self.max_num_scheduled_tokens // (drafts + 1), 1)
+        return BurstPlan(min(rounds_in_budget(self.switches, seconds), fitting), drafts)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         plan = self._plan(scheduler_output) if self._can_burst else None
-        super()._update_after_schedule(scheduler_output)
         if plan is not None:
             set_plan(scheduler_output, plan)
+        if isinstance(plan, BurstPlan) and self.num_spec_tokens:
+            # A stock step that follows must not verify drafts that were not made.
+            scheduler_output.num_spec_tokens_to_schedule = plan.drafts
+            self.tuner.launched(len(self.running), plan.drafts)
+        super()._update_after_schedule(scheduler_output)
         if isinstance(plan, BurstPlan) and self.scheduler_config.async_scheduling:
             self._book(scheduler_output, plan)
 
     def _plan(self, step: SchedulerOutput) -> BurstPlan | str | None:
         """A burst, the reason against one, or None if the step is not all decodes."""
-        requests = [self.requests[request_id] for request_id in step.num_scheduled_tokens]
+        scheduled = step.num_scheduled_tokens
+        requests = [self.requests[request_id] for request_id in scheduled]
         if (
             not requests
             or step.scheduled_new_reqs
@@ -91,19 +112,36 @@ class ZeroScheduler(Scheduler):
         ):
             return None
         for request_id, reason in self._stock_only.items():
-            if request_id in step.num_scheduled_tokens:
+            if request_id in scheduled:
                 return reason
         if len(requests) > self._max_rows:
             return "batch too large"
+
+        rounds, drafts = self._longest.rounds, self._longest.drafts
+        if self.num_spec_tokens:
+            # Rows of one width cannot be cut short at the limit, as vLLM's are.
+            room = self.max_model_len - max(r.num_computed_tokens for r in requests)
+            rounds = min(rounds, (room - self.num_spec_tokens - 1) // (drafts + 1))
+            if rounds < 1:
+                return "speculation near max_model_len"
+            if not self._round_times and min(scheduled.values()) <= drafts:
+                return None  # Nothing may be booked for a worker that might decline.
         if self._admissible_request_waits():
-            return BurstPlan(1, self._next.drafts)
-        needed = max(
-            min(request.max_tokens, self.max_model_len - request.num_prompt_tokens)
-            - request.num_output_tokens
-            - request.num_output_placeholder_steps
-            for request in requests
+            rounds = 1
+        return BurstPlan(min(rounds, self._rounds_needed(requests, drafts)), drafts)
+
+    def _rounds_needed(self, requests: list[Request], drafts: int) -> int:
+        per_round = self.tuner.expected_tokens(drafts)
+        rounds = max(
+            (
+                min(r.max_tokens, self.max_model_len - r.num_prompt_tokens)
+                - r.num_output_tokens
+            )
+            / per_round
+            - r.num_output_placeholder_steps
+            for r in requests
         )
-        return BurstPlan(max(min(self._next.rounds, math.ceil(needed)), 1), 0)
+        return max(math.ceil(rounds), 1)
 
     def _admissible_request_waits(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_num_active_reqs:
@@ -112,11 +150,10 @@ class ZeroScheduler(Scheduler):
         return blocks <= self.kv_cache_manager.block_pool.get_num_free_blocks()
 
     def _book(self, step: SchedulerOutput, plan: BurstPlan) -> None:
-        most = plan.rounds * (plan.drafts + 1)
         for request_id, scheduled in step.num_scheduled_tokens.items():
             request = self.requests[request_id]
             room = self.max_model_len - 1 - request.num_computed_tokens
-            plan.booked[request_id] = extra = max(min(most - scheduled, room), 0)
+            plan.booked[request_id] = extra = max(min(plan.tokens - scheduled, room), 0)
             request.num_computed_tokens += extra
             request.num_in_flight_tokens += extra
             request.num_output_placeholders += extra
@@ -133,6 +170,11 @@ class ZeroScheduler(Scheduler):
             seconds = model_runner_output.seconds / plan.rounds
             batch_size = len(model_runner_output.req_ids)
             self._round_times.observe(batch_size, plan.drafts, seconds)
+            if model_runner_output.log is not None:
+                self.tuner.observe(model_runner_output.log)
+                self._report_drafts(model_runner_output.req_ids, model_runner_output.log)
+                # Or vLLM would take the whole burst for one verification.
+                scheduler_output.scheduled_spec_decode_tokens = {}
         return super().update_from_output(scheduler_output, model_runner_output)
 
     def _settle(
@@ -155,6 +197,35 @@ class ZeroScheduler(Scheduler):
             if request.num_output_placeholders > 0:
                 request.num_output_placeholders -= surplus
                 request.num_output_placeholder_steps -= plan.rounds - 1
+
+    def _report_drafts(self, request_ids: list[str], log: np.ndarray) -> None:
+        """Feed vLLM's speculation metrics one round at a time."""
+        if not self.collect_stats and self.spec_decode_metrics_level == "none":
+            return
+        detailed = self.spec_decode_metrics_level == "detailed"
+        counts = log[..., [ACCEPTED, DRAFTED]].tolist()
+        for request_id, rounds in zip(request_ids, counts, strict=True):
+            if (request := self.requests.get(request_id)) is None:
+                continue
+            for accepted, drafted in rounds:
+                if not drafted:
+                    continue
+                self._spec_stats = self.make_spec_decoding_stats(
+                    self._spec_stats, drafted, accepted, drafted
+                )
+                if request.spec_decode_metrics is not None:
+                    request.spec_decode_metrics.observe(
+                        drafted, accepted, drafted, detailed
+                    )
+
+    def make_stats(
+        self,
+        spec_decoding_stats: SpecDecodingStats | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Any:
+        of_burst, self._spec_stats = self._spec_stats, None
+        return super().make_stats(spec_decoding_stats or of_burst, *args, **kwargs)
 
 
 class ZeroAsyncScheduler(ZeroScheduler, AsyncScheduler):

@@ -126,3 +126,19 @@ class PublishArgs(NamedTuple):
     proposal_lens: torch.Tensor
     proposed: int
     num_drafts: int
+
+
+class NgramArgs(NamedTuple):
+    """Parameters of each device's `measure_ngram` kernel.
+
+    vLLM's n-gram lookup pads its drafts with filler and does not say how much.
+    The kernel counts the tokens that follow the best match, from the lookup's
+    scores: `length * radix + position + 1` for a match, else 0.
+    """
+
+    live_rows: torch.Tensor
+    scores: torch.Tensor
+    total_len: torch.Tensor
+    lens: torch.Tensor
+    num_scores: int
+    radix: int

@@ -7,7 +7,12 @@ from typing import Any, Protocol
 
 import torch
 
-from vllm_plugin_zero.executor.buffers import CommitArgs, PrepareArgs, PublishArgs
+from vllm_plugin_zero.executor.buffers import (
+    CommitArgs,
+    NgramArgs,
+    PrepareArgs,
+    PublishArgs,
+)
 
 # Runs a recorded function the given number of times.
 Replay = Callable[[int], None]
@@ -46,6 +51,8 @@ class Device(Protocol):
     def commit(self, rows: int, args: CommitArgs) -> None: ...
 
     def publish(self, rows: int, args: PublishArgs) -> None: ...
+
+    def measure_ngram(self, rows: int, args: NgramArgs) -> None: ...
 
 
 def zero_overhead_stream(device: torch.device | str) -> Any:

@@ -90,7 +90,7 @@ class ZeroOverheadExecutor:
         shape = RoundShape(
             rows=self._buckets[bisect_left(self._buckets, len(infos))],
             drafts=drafts,
-            filtered=any(info.query.top_k or info.query.top_p < 1 for info in infos),
+            filtered=any(info.query.needs_filter(drafts) for info in infos),
         )
         if shape not in self._replays:
             self._plan(shape)

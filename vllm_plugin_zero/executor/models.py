@@ -53,5 +53,5 @@ class Drafter(Protocol):
     ) -> None:
         """Run the proposal step that `context` is in."""
 
-    def proposals(self, rows: int) -> tuple[torch.Tensor, torch.Tensor | None]:
-        """The latest drafts, [rows, K], and how many are real if some are filler."""
+    def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor | None]:
+        """The latest drafts in batch order, and their lengths if some are filler."""

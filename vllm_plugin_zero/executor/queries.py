@@ -33,6 +33,11 @@ class Query:
     top_p: float = 1.0
     seed: int = 0
 
+    def needs_filter(self, drafts: int) -> bool:
+        # The plain sampler divides by the temperature itself; verification does not.
+        scaled = drafts > 0 and self.temperature not in (0, 1)
+        return scaled or self.top_k > 0 or self.top_p < 1
+
 
 class QueryUpdate(NamedTuple):
     """What one burst did for one query."""

@@ -56,7 +56,7 @@ class Round:
     def publish(self, rows: torch.Tensor, count: int) -> None:
         """Hand the drafter's latest `count` proposals for `rows` to the next round."""
         assert self.drafter is not None
-        drafts, lens = self.drafter.proposals(len(rows))
+        drafts, lens = self.drafter.proposals(rows)
         args = PublishArgs(
             live_rows=rows,
             drafts=drafts,

@@ -9,7 +9,7 @@ _MAX_ROWS, _MAX_TOKENS = 256, 512
 class RoundShape(NamedTuple):
     rows: int  # The batch, padded to its bucket.
     drafts: int  # Proposed tokens that each row has verified.
-    filtered: bool  # Whether top-k and top-p run.
+    filtered: bool  # Whether the logits are processed before they are sampled.
 
     @property
     def width(self) -> int:

@@ -42,11 +42,25 @@ def random_bits(stream: int, token: int) -> int:
 
 @inlined
 def gumbel(bits: int) -> np.float32:
-    uniform = min((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    return np.float32(-math.log(-math.log1p(-uniform)))
+    fraction = min((bits + 0.5) * 2.0**-32, 1 - 2.0**-24)
+    return np.float32(-math.log(-math.log1p(-fraction)))
 
 
 @inlined
 def gumbel_ceiling(bits: int) -> np.float32:
     """A bound on `gumbel(bits)` that needs no logarithm."""
     return np.float32(leading_zeros(np.uint32(bits)) + 1) * _LN2 + np.float32(1e-3)
+
+
+@inlined
+def uniform(seed: int, position: int) -> np.float32:
+    """The draw that decides on a draft: Philox-4x32-10, as in Triton's `tl.rand`."""
+    key_low, key_high = seed & _WORD, seed >> 32 & _WORD
+    a, b, c, d = position & _WORD, position >> 32, 0, 0
+    for _ in range(10):
+        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        a, b = (right >> 32 ^ b ^ key_low) & _WORD, right & _WORD
+        c, d = (left >> 32 ^ d ^ key_high) & _WORD, left & _WORD
+        key_low, key_high = key_low + 0x9E3779B9, key_high + 0xBB67AE85
+    folded = _WORD - a if a >> 31 else a
+    return np.float32(max(folded, 1)) * np.float32(4.6566127342e-10)

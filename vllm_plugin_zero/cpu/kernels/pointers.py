@@ -95,6 +95,17 @@ def address_of(typer: Any, pointer: Any) -> Any:
 
 
 @intrinsic
+def as_word(typer: Any, value: Any) -> Any:
+    """An argument that is a pointer in some launches and an integer in others."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        is_pointer = isinstance(value, types.CPointer)
+        return builder.ptrtoint(args[0], I64) if is_pointer else args[0]
+
+    return types.int64(value), emit
+
+
+@intrinsic
 def pointer_to(typer: Any, address: Any, element: Any) -> Any:
     """A pointer to `element` (such as `np.int32`) at an integer address."""
     result = types.CPointer(element.instance_type)

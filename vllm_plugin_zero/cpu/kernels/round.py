@@ -149,3 +149,24 @@ def publish(
             draft = drafts[i * num_drafts + j] if j < proposed else -1
             draft_tokens[row * num_drafts + j] = draft
         proposal_lens[row] = min(lens[i], proposed) if address_of(lens) else proposed
+
+
+@kernel
+def measure_ngram(
+    start: int,
+    stop: int,
+    live_rows: Pointer,
+    scores: Pointer,
+    total_len: Pointer,
+    lens: Pointer,
+    num_scores: int,
+    radix: int,
+) -> None:
+    for i in range(start, stop):
+        best = 0
+        for j in range(num_scores):
+            best = max(best, scores[i * num_scores + j])
+        lens[i] = 0
+        if best > 0 and live_rows[i] >= 0:
+            length, position = divmod(best - 1, radix)
+            lens[i] = total_len[live_rows[i]] - position - length

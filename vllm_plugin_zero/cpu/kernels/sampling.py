@@ -11,9 +11,18 @@ from vllm_plugin_zero.cpu.kernels.noise import (
     noise_stream,
     random_bits,
 )
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at, load, scratch
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    Pointer,
+    address_of,
+    at,
+    load,
+    scratch,
+    store,
+)
 from vllm_plugin_zero.cpu.kernels.simd import exp
 
+# A drafter draws its noise at positions that the target never reaches.
+_DRAFT_POSITIONS = 1 << 30
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
 
@@ -54,15 +63,28 @@ def _draw(
     seeds: Pointer,
     positions: Pointer,
     apply_temperature: int,
+    position_offset: int,
+    cache: Pointer,
+    cache_row_stride: int,
+    cache_step_stride: int,
+    step: Pointer,
 ) -> None:
     for i in range(start, stop):
         row, scores = rows[i], at(logits, i * stride)
         if row < 0 or temperatures[row] == 0:
             out[i] = argmax(scores, vocab_size)
-        else:
-            divisor = temperatures[row] if apply_temperature else np.float32(1)
-            stream = noise_stream(seeds[row], positions[i])
-            out[i] = noisy_argmax(scores, vocab_size, divisor, stream)
+            continue
+        seed = seeds[row]
+        if address_of(cache):
+            seed ^= np.int64(step[0]) << 32
+            kept = at(
+                cache, row * cache_row_stride + np.int64(step[0]) * cache_step_stride
+            )
+            for token in range(vocab_size):
+                store(kept, token, load(scores, token))
+        divisor = temperatures[row] if apply_temperature else np.float32(1)
+        stream = noise_stream(seed, positions[i] + position_offset)
+        out[i] = noisy_argmax(scores, vocab_size, divisor, stream)
 
 
 def draw(
@@ -72,8 +94,14 @@ def draw(
     seeds: torch.Tensor,
     positions: torch.Tensor,
     apply_temperature: bool,
+    drafting: bool = False,
+    cache: torch.Tensor | None = None,
+    step: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """One token for each row of `logits`; `rows` indexes temperatures and seeds."""
+    """One token for each row of `logits`; `rows` indexes temperatures and seeds.
+
+    A drafter's sampled rows leave their logits in `cache[row, step]` to be verified.
+    """
     logits = as_rows(logits)
     count, vocab_size = logits.shape
     out = torch.empty(count, dtype=torch.int64)
@@ -87,12 +115,33 @@ def draw(
         seeds,
         positions.contiguous(),
         apply_temperature,
+        _DRAFT_POSITIONS if drafting else 0,
+        cache,
+        *((0, 0) if cache is None else cache.stride()[:2]),
+        step,
     )
     return out
 
 
+@kernel
+def _pick_best(
+    start: int, stop: int, out: Pointer, logits: Pointer, stride: int, vocab_size: int
+) -> None:
+    for i in range(start, stop):
+        out[i] = argmax(at(logits, i * stride), vocab_size)
+
+
+def pick_best(logits: torch.Tensor) -> torch.Tensor:
+    """The first largest logit of each row, ignoring NaN."""
+    out = torch.empty(logits.shape[:-1], dtype=torch.int64)
+    logits = as_rows(logits)
+    count, vocab_size = logits.shape
+    _pick_best[count, 8 * vocab_size](out, logits, logits.stride(0), vocab_size)
+    return out
+
+
 @inlined
-def _rank(logit: np.float32) -> int:
+def _rank(logit: np.float32) -> np.int64:
     """A 32-bit integer that is smaller the larger `logit` is."""
     bits = np.int64(np.float32(logit + np.float32(0)).view(np.uint32))
     return bits if bits >> 31 else 0x7FFFFFFF - bits

@@ -9,10 +9,16 @@ from functools import cache
 
 from vllm.triton_utils.dispatcher import register_kernels
 
-from vllm_plugin_zero.cpu.stand_ins import blocks, inputs, sampling
+from vllm_plugin_zero.cpu.stand_ins import (  # noqa: F401  # They fill STAND_INS.
+    blocks,
+    draft_models,
+    inputs,
+    ngram,
+    sampling,
+    suffix,
+    verification,
+)
 from vllm_plugin_zero.cpu.stand_ins.adapter import STAND_INS
-
-__all__ = ["STAND_INS", "blocks", "inputs", "install", "sampling"]
 
 
 @cache

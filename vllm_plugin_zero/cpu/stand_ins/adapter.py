@@ -8,9 +8,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm_plugin_zero.cpu.kernels.launch import Kernel
 
 RUNNER = "vllm.v1.worker.gpu"
-# Both by the qualified name of vLLM's kernel or function.
+SPECULATORS = f"{RUNNER}.spec_decode"
+# By the qualified name of vLLM's kernel or function.
 STAND_INS: dict[str, Any] = {}
-ORIGINALS: dict[str, Any] = {}
 
 
 class _TritonLauncher:
@@ -39,7 +39,7 @@ def replaces_kernel(name: str) -> Callable[[Callable[..., None]], Any]:
     """
 
     def decorate(function: Callable[..., None]) -> Any:
-        ORIGINALS[name] = original = resolve_obj_by_qualname(name)
+        original = resolve_obj_by_qualname(name)
         STAND_INS[name] = _TritonLauncher(Kernel(function), original.arg_names)
         return STAND_INS[name]
 
@@ -53,7 +53,7 @@ def replaces_function(name: str) -> Callable[[Callable[..., Any]], Any]:
     """
 
     def decorate(function: Callable[..., Any]) -> Any:
-        ORIGINALS[name] = original = resolve_obj_by_qualname(name)
+        original = resolve_obj_by_qualname(name)
 
         def stand_in(*args: Any, **kwargs: Any) -> Any:
             return function(original, *args, **kwargs)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, pointer_to
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, as_word, at, pointer_to
 from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
 
 
@@ -17,19 +17,22 @@ def apply_write(
     write_contents_ptr: Pointer,
     write_cu_lens_ptr: Pointer,
     write_group_ids_ptr: Pointer,
+    MULTI_GROUP: int,
 ) -> None:
     for write in range(start, stop):
         first = write_cu_lens_ptr[write - 1] if write else 0
         source, count = at(write_contents_ptr, first), write_cu_lens_ptr[write] - first
         row, column = write_indices_ptr[write], write_starts_ptr[write]
-        if isinstance(output_stride, int):
-            for i in range(count):
-                output_ptr[row * output_stride + column + i] = source[i]
-        else:  # Several block tables, given by their addresses and strides.
+        if MULTI_GROUP:  # Block tables, given by arrays of addresses and of strides.
             group = np.int64(write_group_ids_ptr[write])
-            table = pointer_to(output_ptr[group], np.int32)
+            address = pointer_to(as_word(output_ptr), np.int64)[group]
+            stride = pointer_to(as_word(output_stride), np.int64)[group]
+            table = at(pointer_to(address, np.int32), row * stride + column)
             for i in range(count):
-                table[row * output_stride[group] + column + i] = source[i]
+                table[i] = source[i]
+        else:
+            for i in range(count):
+                output_ptr[row * as_word(output_stride) + column + i] = source[i]
 
 
 @replaces_kernel(f"{RUNNER}.block_table._gather_block_tables_kernel")

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, store
-from vllm_plugin_zero.cpu.kernels.sampling import draw, truncate
+from vllm_plugin_zero.cpu.kernels.sampling import draw, pick_best, truncate
 from vllm_plugin_zero.cpu.stand_ins.adapter import (
     RUNNER,
     replaces_function,
@@ -53,9 +53,23 @@ def gumbel_sample(
     pos: torch.Tensor,
     apply_temperature: bool,
     is_drafting: bool,
+    logits_cache: torch.Tensor | None = None,
+    logits_cache_col: torch.Tensor | None = None,
     **options: Any,
 ) -> torch.Tensor:
     arguments = logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature
-    if is_drafting or any(o is not None and o is not False for o in options.values()):
-        return original(*arguments, is_drafting, **options)
-    return draw(*arguments)
+    per_token_column = logits_cache_col is not None and logits_cache_col.dim() > 0
+    if per_token_column or any(
+        o is not None and o is not False for o in options.values()
+    ):
+        return original(
+            *arguments, is_drafting, logits_cache, logits_cache_col, **options
+        )
+    return draw(*arguments, is_drafting, logits_cache, logits_cache_col)
+
+
+@replaces_function(f"{RUNNER}.sample.greedy_argmax.greedy_argmax")
+def greedy_argmax(
+    original: Callable[..., torch.Tensor], logits: torch.Tensor
+) -> torch.Tensor:
+    return pick_best(logits)

@@ -1,0 +1,56 @@
+import os
+
+os.environ.update(
+    VLLM_NO_USAGE_STATS="1",
+    VLLM_HOST_IP="127.0.0.1",
+    # Engines in this process share one import of vLLM, and tests can look inside.
+    VLLM_ENABLE_V1_MULTIPROCESSING="0",
+    VLLM_ZERO_OVERHEAD="1",
+)
+
+import pytest
+from hypothesis import settings
+from vllm.platforms import current_platform
+
+from tests import models
+from tests.engines import Engine
+from vllm_plugin_zero.log import logger
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    absent = "cpu" if current_platform.is_cuda() else "gpu"
+    for item in items:
+        if item.get_closest_marker(absent):
+            item.add_marker(pytest.mark.skip(f"needs the {absent.upper()} platform"))
+
+
+@pytest.fixture(scope="session")
+def llama(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("llama"), "llama")
+
+
+@pytest.fixture(scope="session")
+def stock(llama):
+    """The oracle: the same model with the switch off."""
+    with Engine(llama, on=False) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session", params=["async", "sync"])
+def zero(request, llama):
+    with Engine(llama, async_scheduling=request.param == "async") as engine:
+        yield engine
+
+
+@pytest.fixture
+def zero_log(caplog):
+    """`caplog`, hearing the plugin although vLLM's logger does not propagate."""
+    logger.addHandler(caplog.handler)
+    logger.propagate = False
+    with caplog.at_level("INFO", logger.name):
+        yield caplog
+    logger.propagate = True
+    logger.removeHandler(caplog.handler)

@@ -1,0 +1,87 @@
+"""What a round cannot do runs through the stock step, and is counted."""
+
+import logging
+from unittest.mock import patch
+
+import pytest
+from vllm.exceptions import VLLMValidationError
+
+from tests.engines import Engine, greedy
+from tests.models import random_prompts
+from vllm_plugin_zero.engine.target import VllmTarget
+
+PROMPTS = random_prompts([4, 9])
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        ("logprobs", {"logprobs": 2}),
+        ("penalties", {"repetition_penalty": 1.5}),
+        ("penalties", {"frequency_penalty": 1.0}),
+        ("penalties", {"presence_penalty": 1.0}),
+        ("min_p", {"min_p": 0.2, "temperature": 1.0, "seed": 1}),
+        ("min_tokens", {"min_tokens": 3, "ignore_eos": False}),
+        ("logit_bias", {"logit_bias": {7: 50.0}}),
+        ("allowed_token_ids", {"allowed_token_ids": [7, 8]}),
+    ],
+)
+def test_bursts_resume_after_a_stock_only_request(zero, stock, reason, options):
+    params = [greedy(5, **options), greedy(30)]
+    assert zero.generate(PROMPTS, params) == stock.generate(PROMPTS, params)
+    assert zero.stats["fallbacks"] == {reason: 4}
+    assert zero.stats["burst_tokens"] == 25
+
+
+def test_options_that_need_nothing_from_a_round_stay_in_bursts(zero, stock):
+    params = greedy(20, n=2, temperature=1.0, seed=3, prompt_logprobs=1)
+    assert zero.generate(PROMPTS, params) == stock.generate(PROMPTS, params)
+    assert zero.stats["burst_tokens"] == 4 * 19
+
+
+def test_a_stop_sequence_waits_for_min_tokens(zero):
+    params = greedy(9, min_tokens=4, allowed_token_ids=[7])
+    params.extra_args = {"stop_token_sequences": [[7, 7]]}
+    assert zero.generate(PROMPTS[:1], params) == [([7] * 5, "stop", "[7, 7]")]
+
+
+def test_a_malformed_stop_sequence_is_only_that_requests_error(zero):
+    with pytest.raises(VLLMValidationError, match="not a token id from 0 to 255"):
+        zero.generate(PROMPTS, greedy(5, extra_args={"stop_token_sequences": [[256]]}))
+    assert len(zero.generate(PROMPTS, greedy(5))[0].tokens) == 5
+
+
+def assert_runs_stock_steps(caplog, stock, engine, reason):
+    assert engine.generate(PROMPTS, greedy(20)) == stock.generate(PROMPTS, greedy(20))
+    assert engine.stats["bursts"] == 0
+    assert engine.stats["fallbacks"] == {reason: 19}
+    [line] = [r for r in caplog.records if "stock steps only" in r.getMessage()]
+    assert line.levelno == logging.WARNING
+    assert reason in line.getMessage()
+
+
+@pytest.mark.parametrize(
+    ("reason", "options"),
+    [
+        (
+            "custom scheduler",
+            {"scheduler_cls": "vllm.v1.core.sched.async_scheduler.AsyncScheduler"},
+        ),
+        ("prompt embeddings", {"enable_prompt_embeds": True}),
+    ],
+)
+def test_an_engine_that_cannot_burst_says_why(llama, stock, zero_log, reason, options):
+    with Engine(llama, **options) as engine:
+        assert_runs_stock_steps(zero_log, stock, engine, reason)
+
+
+def test_a_round_that_cannot_be_recorded_falls_back(llama, stock, zero_log):
+    score = VllmTarget.score
+
+    def reads_the_device(*args):
+        logits = score(*args)
+        logits.max().item()
+        return logits
+
+    with patch.object(VllmTarget, "score", reads_the_device), Engine(llama) as engine:
+        assert_runs_stock_steps(zero_log, stock, engine, "recording failed")

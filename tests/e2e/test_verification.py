@@ -1,0 +1,83 @@
+"""Sampled output has the target's distribution, whatever the draft."""
+
+from collections import Counter
+from unittest.mock import patch
+
+import pytest
+import torch
+import transformers
+
+from tests import models
+from tests.engines import Engine, greedy
+from vllm_plugin_zero.engine import target
+
+PROMPT, TEMPERATURE, TOP_K, SEEDS = [11, 23, 42], 0.8, 3, 4000
+# Prefill samples the first token, a draft stands for each of the next two.
+LENGTH = 3
+
+
+@pytest.fixture(scope="module")
+def expected(llama):
+    """The probability of each possible output, from transformers."""
+    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    outputs = {(): 1.0}
+    for _ in range(LENGTH):
+        with torch.no_grad():
+            logits = model(
+                torch.tensor([[*PROMPT, *tokens] for tokens in outputs])
+            ).logits
+        best = (logits[:, -1] / TEMPERATURE).topk(TOP_K)
+        outputs = {
+            (*tokens, token): chance * share
+            for (tokens, chance), ids, shares in zip(
+                outputs.items(), best.indices, best.values.softmax(-1), strict=True
+            )
+            for token, share in zip(ids.tolist(), shares.tolist(), strict=True)
+        }
+    return outputs
+
+
+@pytest.fixture(scope="module")
+def draft(tmp_path_factory):
+    return models.save_model(tmp_path_factory.mktemp("draft"), "llama", noise=0.015)
+
+
+def p_value(llama, draft, expected, method):
+    config = {"model": draft, "num_speculative_tokens": 2, "draft_sample_method": method}
+    params = [
+        greedy(LENGTH, temperature=TEMPERATURE, top_k=TOP_K, seed=seed)
+        for seed in range(SEEDS)
+    ]
+    with Engine(llama, speculative_config=config | {"method": "draft_model"}) as zero:
+        seen = Counter()
+        # A waiting request would turn most steps into stock steps.
+        for first in range(0, SEEDS, 16):
+            answers = zero.generate([PROMPT] * 16, params[first : first + 16])
+            assert zero.stats["burst_tokens"] == 16 * (LENGTH - 1)
+            seen.update(tuple(answer.tokens) for answer in answers)
+    # Outputs that cannot happen show up as a shortfall of the others.
+    statistic = sum(
+        (seen[tokens] - SEEDS * chance) ** 2 / (SEEDS * chance)
+        for tokens, chance in expected.items()
+    )
+    half = torch.tensor([(len(expected) - 1) / 2, statistic / 2], dtype=torch.float64)
+    return torch.special.gammaincc(*half).item(), set(seen) - set(expected)
+
+
+@pytest.mark.parametrize("method", ["greedy", "probabilistic"])
+def test_the_distribution_is_the_targets(llama, draft, expected, method):
+    p, impossible = p_value(llama, draft, expected, method)
+    assert p > 0.001
+    assert not impossible
+
+
+def test_a_wrong_verifier_is_caught(llama, draft, expected):
+    verify = target.rejection_sample
+
+    def assumes_a_flat_draft(logits, draft_logits, *args, **kwargs):
+        flat = type("Flat", (), {"values": draft_logits.values * 0, "row_mapping": None})
+        return verify(logits, flat, *args, **kwargs)
+
+    with patch.object(target, "rejection_sample", assumes_a_flat_draft):
+        p, _ = p_value(llama, draft, expected, "probabilistic")
+    assert p < 1e-6

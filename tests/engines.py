@@ -1,0 +1,106 @@
+"""A real vLLM engine in the test's process, with its parts within reach."""
+
+import os
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+from unittest.mock import patch
+
+from vllm import LLM, SamplingParams
+
+MAX_MODEL_LEN = 128
+BLOCK_SIZE = 16
+
+
+class Answer(NamedTuple):
+    tokens: list
+    finish_reason: str
+    stop_reason: object
+
+    @classmethod
+    def of(cls, completion):
+        tokens = list(completion.token_ids)
+        return cls(tokens, completion.finish_reason, completion.stop_reason)
+
+
+def greedy(max_tokens, **options):
+    return SamplingParams(
+        **{"temperature": 0, "ignore_eos": True, "max_tokens": max_tokens} | options
+    )
+
+
+class Engine:
+    def __init__(self, model, on=True, env=(), **options):
+        switches = {"VLLM_ZERO_OVERHEAD": str(int(on)), "VLLM_ZERO_BURST_MS": "0"}
+        defaults = {
+            "dtype": "float32",
+            "max_model_len": MAX_MODEL_LEN,
+            "max_num_seqs": 16,
+            "block_size": BLOCK_SIZE,
+            "kv_cache_memory_bytes": 1 << 23,
+            "gpu_memory_utilization": 0.2,
+        }
+        with patch.dict(os.environ, switches | dict(env)):
+            self.llm = LLM(model, **defaults | options)
+        self.stats = None  # What the last `generate` added to the counters.
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.llm.llm_engine.engine_core.shutdown()
+
+    @property
+    def core(self):
+        return self.llm.llm_engine.engine_core.engine_core
+
+    @property
+    def scheduler(self):
+        return self.core.scheduler
+
+    @property
+    def runner(self):
+        return self.core.model_executor.driver_worker.worker.model_runner
+
+    @contextmanager
+    def counting(self):
+        before = self.llm.collective_rpc("zero_stats")[0]
+        yield
+        self.stats = {
+            name: dict(Counter(value) - Counter(before[name]))
+            if isinstance(value, dict)
+            else value - before[name]
+            for name, value in self.llm.collective_rpc("zero_stats")[0].items()
+        }
+
+    def outputs(self, prompts, params):
+        prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+        with self.counting():
+            return self.llm.generate(prompts, params, use_tqdm=False)
+
+    def generate(self, prompts, params):
+        outputs = self.outputs(prompts, params)
+        return [Answer.of(choice) for output in outputs for choice in output.outputs]
+
+    @contextmanager
+    def bursts_of(self, rounds, drafts=None):
+        """Shorten bursts, and fix their drafts, without starting another engine."""
+        self.generate([[5, 6]], greedy(12))  # The very first burst is one round.
+        scheduler, tuner = self.scheduler, self.scheduler.tuner
+        switches = replace(scheduler.switches, max_rounds=rounds)
+        choose = tuner.choose if drafts is None else lambda batch_size: drafts
+        with (
+            patch.object(scheduler, "switches", switches),
+            patch.object(tuner, "choose", choose),
+        ):
+            yield
+
+    def assert_idle(self):
+        """No request, block or row is left behind."""
+        while self.scheduler.has_requests() or self.core.batch_queue:
+            self.llm.llm_engine.step()
+        pool = self.scheduler.kv_cache_manager.block_pool
+        assert not self.scheduler.requests
+        assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # The null block.
+        assert len(self.runner.executor.queries) == 0

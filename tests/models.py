@@ -1,0 +1,146 @@
+"""Small random checkpoints. Large weights make each token depend on its context."""
+
+import json
+import random
+
+import tokenizers
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+VOCAB = 256
+HIDDEN = 64
+EOS = 2
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": HIDDEN,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 16,
+    "max_position_embeddings": 256,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+_GPT2_SHAPE = {
+    "vocab_size": VOCAB,
+    "n_embd": HIDDEN,
+    "n_layer": 2,
+    "n_head": 4,
+    "n_positions": 256,
+    "initializer_range": 0.2,
+    "bos_token_id": 1,
+    "eos_token_id": EOS,
+}
+
+
+def save_model(folder, model_type, seed=0, noise=0.0, **overrides):
+    """`noise` gives a near copy of the model with the same seed."""
+    shape = _GPT2_SHAPE if model_type == "gpt2" else _SHAPE
+    config = transformers.AutoConfig.for_model(model_type, **shape | overrides)
+    torch.manual_seed(seed)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if weight.dim() == 1:  # Norms and biases start as constants.
+                weight.add_(torch.randn_like(weight) * (0.1 if "bias" in name else 0.2))
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight) * noise)
+    model.save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def byte_tokenizer():
+    """One token for each byte, so that characters often span several tokens."""
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocab = {symbol: index for index, symbol in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=alphabet[EOS]
+    )
+
+
+def _edit(folder, weights, **config):
+    save_file(weights, folder / "model.safetensors")
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | config))
+    return str(folder)
+
+
+def _first_layer(weights, prefix):
+    return {
+        name.replace("model.layers.0.", prefix): weight.clone()
+        for name, weight in weights.items()
+        if name.startswith("model.layers.0.")
+    }
+
+
+# The heads below pass the token's embedding to a copy of the target's first layer.
+# That is close enough to a target with small weights for some drafts to be accepted.
+_FIRST_HALF, _SECOND_HALF = torch.eye(2 * HIDDEN).chunk(2)
+
+
+def save_eagle(folder, target):
+    save_model(folder, "llama", num_hidden_layers=1)
+    weights = _first_layer(load_file(f"{target}/model.safetensors"), "layers.0.")
+    del weights["layers.0.input_layernorm.weight"]
+    return _edit(folder, weights | {"fc.weight": _FIRST_HALF + 0.1 * _SECOND_HALF})
+
+
+def save_eagle3(folder, target):
+    """With half the target's vocabulary, as real EAGLE-3 heads have a reduced one."""
+    save_model(folder, "llama", num_hidden_layers=1)
+    source = load_file(f"{target}/model.safetensors")
+    weights = _first_layer(source, "midlayer.")
+    for name in ("q", "k", "v"):
+        key = f"midlayer.self_attn.{name}_proj.weight"
+        weights[key] = weights[key] @ _FIRST_HALF
+    weights |= {
+        "midlayer.hidden_norm.weight": torch.ones(HIDDEN),
+        "fc.weight": torch.eye(HIDDEN).repeat(1, 3) * 0.01,
+        "norm.weight": source["model.norm.weight"],
+        "lm_head.weight": source["lm_head.weight"][::2].clone(),
+        "d2t": torch.arange(VOCAB // 2),
+    }
+    return _edit(
+        folder,
+        weights,
+        architectures=["LlamaForCausalLMEagle3"],
+        draft_vocab_size=VOCAB // 2,
+        eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+    )
+
+
+def save_mtp_model(folder, **overrides):
+    """MiMo: Qwen2 with a multi-token prediction head in the same checkpoint."""
+    save_model(folder, "qwen2", **overrides)
+    weights, head = load_file(folder / "model.safetensors"), "model.mtp_layers.0."
+    weights |= _first_layer(weights, head)
+    for norm in ("token", "hidden", "final"):
+        weights[f"{head}{norm}_layernorm.weight"] = torch.ones(HIDDEN)
+    weights[f"{head}input_proj.weight"] = 0.02 * _SECOND_HALF + 0.002 * _FIRST_HALF
+    return _edit(
+        folder, weights, architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1
+    )
+
+
+def random_prompts(lengths, seed=0):
+    rng = random.Random(seed)
+    return [[rng.randrange(3, VOCAB) for _ in range(length)] for length in lengths]
+
+
+def transformers_greedy(folder, prompt, count):
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager"
+    )
+    tokens = torch.tensor([prompt])
+    with torch.no_grad():
+        for _ in range(count):
+            best = model(tokens).logits[:, -1].argmax(-1, keepdim=True)
+            tokens = torch.cat([tokens, best], dim=1)
+    return tokens[0, len(prompt) :].tolist()
