@@ -8,6 +8,8 @@ os.environ.update(
     VLLM_ZERO_OVERHEAD="1",
 )
 
+from unittest.mock import patch
+
 import pytest
 from hypothesis import settings
 from vllm.platforms import current_platform
@@ -25,6 +27,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker(absent):
             item.add_marker(pytest.mark.skip(f"needs the {absent.upper()} platform"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_process_groups():
+    """vLLM's groups are global, so an engine that ends must leave them to the rest."""
+    with patch("vllm.v1.engine.core.cleanup_dist_env_and_memory"):
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -96,10 +96,14 @@ class Engine:
         ):
             yield
 
-    def assert_idle(self):
-        """No request, block or row is left behind."""
+    def drain(self):
+        """Run the steps that are still queued after the last answer."""
         while self.scheduler.has_requests() or self.core.batch_queue:
             self.llm.llm_engine.step()
+
+    def assert_idle(self):
+        """No request, block or row is left behind."""
+        self.drain()
         pool = self.scheduler.kv_cache_manager.block_pool
         assert not self.scheduler.requests
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # The null block.

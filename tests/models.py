@@ -102,7 +102,7 @@ def save_eagle3(folder, target):
         weights[key] = weights[key] @ _FIRST_HALF
     weights |= {
         "midlayer.hidden_norm.weight": torch.ones(HIDDEN),
-        "fc.weight": torch.eye(HIDDEN).repeat(1, 3) * 0.01,
+        "fc.weight": torch.eye(HIDDEN).repeat(1, 2) * 0.01,
         "norm.weight": source["model.norm.weight"],
         "lm_head.weight": source["lm_head.weight"][::2].clone(),
         "d2t": torch.arange(VOCAB // 2),
@@ -112,7 +112,7 @@ def save_eagle3(folder, target):
         weights,
         architectures=["LlamaForCausalLMEagle3"],
         draft_vocab_size=VOCAB // 2,
-        eagle_config={"eagle_aux_hidden_state_layer_ids": [0, 1, 2]},
+        eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2]},
     )
 
 

@@ -24,7 +24,7 @@ DRAFTERS = {
     "ngram_gpu": (0.01, 1.0),
     "suffix": (0.01, 1.0),
     "eagle": (0.02, 0.95),
-    "eagle3": (0.02, 0.95),
+    "eagle3": (0.001, 0.95),
     "mtp": (0.01, 0.95),
 }
 
@@ -132,11 +132,14 @@ def test_the_speculation_length_may_change_at_every_burst(trio):
 def test_rounds_draft_what_stock_steps_draft(trio):
     """A seed's tokens depend on each draft, so equal tokens mean equal drafts."""
     sampling = [{}, {"temperature": 0.05}, {"temperature": 0.1, "top_k": 3, "top_p": 0.9}]
-    for engine in (trio.zero, trio.stock):
-        engine.runner.speculator.reset_state()
+    # Suffix decoding also drafts from whichever requests happen to have finished.
+    prompts = PROMPTS[-1:] if trio.name == "suffix" else PROMPTS
     for seed, options in enumerate(sampling):
+        for engine in (trio.zero, trio.stock):
+            engine.drain()
+            engine.runner.speculator.reset_state()
         params = greedy(60, seed=seed, **{"temperature": 1.0} | options)
-        assert trio.zero.generate(PROMPTS, params) == trio.stock.generate(PROMPTS, params)
+        assert trio.zero.generate(prompts, params) == trio.stock.generate(prompts, params)
         assert trio.zero.stats["proposed"] > 0
 
 

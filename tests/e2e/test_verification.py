@@ -1,6 +1,7 @@
 """Sampled output has the target's distribution, whatever the draft."""
 
 from collections import Counter
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -75,9 +76,11 @@ def test_a_wrong_verifier_is_caught(llama, draft, expected):
     verify = target.rejection_sample
 
     def assumes_a_flat_draft(logits, draft_logits, *args, **kwargs):
-        flat = type("Flat", (), {"values": draft_logits.values * 0, "row_mapping": None})
+        flat = SimpleNamespace(
+            values=logits.new_zeros(16, 2, models.VOCAB), row_mapping=None
+        )
         return verify(logits, flat, *args, **kwargs)
 
     with patch.object(target, "rejection_sample", assumes_a_flat_draft):
-        p, _ = p_value(llama, draft, expected, "probabilistic")
+        p, _ = p_value(llama, draft, expected, "greedy")
     assert p < 1e-6

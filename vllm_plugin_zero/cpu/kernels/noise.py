@@ -15,6 +15,12 @@ _LN2 = np.float32(math.log(2))
 
 
 @inlined
+def times(a: int, b: int) -> np.int64:
+    """The product modulo 2**64. Numba lets LLVM assume that signed ones never wrap."""
+    return np.int64(np.uint64(a) * np.uint64(b))
+
+
+@inlined
 def _rotate_left(word: int, bits: int) -> int:
     word &= _WORD
     return (word << bits | word >> (32 - bits)) & _WORD
@@ -22,7 +28,7 @@ def _rotate_left(word: int, bits: int) -> int:
 
 @inlined
 def _absorb(state: int, word: int) -> int:
-    scrambled = _rotate_left(word * 0xCC9E2D51, 15) * 0x1B873593
+    scrambled = times(_rotate_left(times(word, 0xCC9E2D51), 15), 0x1B873593)
     return (_rotate_left(state ^ scrambled, 13) * 5 + 0xE6546B64) & _WORD
 
 
@@ -35,8 +41,8 @@ def noise_stream(seed: int, position: int) -> int:
 @inlined
 def random_bits(stream: int, token: int) -> int:
     state = _absorb(stream, token) ^ 16  # The key's length in bytes.
-    state = (state ^ state >> 16) * 0x85EBCA6B & _WORD
-    state = (state ^ state >> 13) * 0xC2B2AE35 & _WORD
+    state = times(state ^ state >> 16, 0x85EBCA6B) & _WORD
+    state = times(state ^ state >> 13, 0xC2B2AE35) & _WORD
     return state ^ state >> 16
 
 
@@ -58,7 +64,7 @@ def uniform(seed: int, position: int) -> np.float32:
     key_low, key_high = seed & _WORD, seed >> 32 & _WORD
     a, b, c, d = position & _WORD, position >> 32, 0, 0
     for _ in range(10):
-        left, right = a * 0xD2511F53, c * 0xCD9E8D57
+        left, right = times(a, 0xD2511F53), times(c, 0xCD9E8D57)
         a, b = (right >> 32 ^ b ^ key_low) & _WORD, right & _WORD
         c, d = (left >> 32 ^ d ^ key_high) & _WORD, left & _WORD
         key_low, key_high = key_low + 0x9E3779B9, key_high + 0xBB67AE85

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
+from vllm_plugin_zero.cpu.kernels.noise import times
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, scratch
 from vllm_plugin_zero.cpu.stand_ins.adapter import SPECULATORS, replaces_kernel
 from vllm_plugin_zero.cpu.stand_ins.ngram import longest_repeat, shared_tail
@@ -24,7 +25,7 @@ def _bucket(index: Any, which: int, end: Pointer) -> Pointer:
     table, multiplier, buckets, slots = index
     key = 0
     for back in range(_KEY_LENGTHS[which]):
-        key = (key ^ end[-1 - back]) * multiplier
+        key = times(key ^ end[-1 - back], multiplier)
     return at(table, (which * buckets + ((key >> 29 ^ key) & (buckets - 1))) * slots)
 
 
@@ -90,6 +91,7 @@ def scan(
     token_ids_stride: int,
     idx_mapping_ptr: Pointer,
     total_len_ptr: Pointer,
+    num_sampled_ptr: Pointer,
     scratch_ptr: Pointer,
     scratch_stride: int,
     Lp1: int,
@@ -98,7 +100,8 @@ def scan(
     for i in range(start, stop):
         row = idx_mapping_ptr[i]
         history = at(token_ids_ptr, row * token_ids_stride)
-        length, end = longest_repeat(history, total_len_ptr[row], MAX_DEPTH)
+        count = total_len_ptr[row] if num_sampled_ptr[i] > 0 else 0
+        length, end = longest_repeat(history, count, MAX_DEPTH)
         scratch_ptr[i * scratch_stride] = length * Lp1 + end
 
 

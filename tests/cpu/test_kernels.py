@@ -1,0 +1,126 @@
+"""The model's kernels against PyTorch, on sizes that leave every kind of remainder."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from vllm_plugin_zero.cpu.kernels import pointwise
+from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
+from vllm_plugin_zero.cpu.kernels.linear import linear
+
+pytestmark = pytest.mark.parametrize(
+    "dtype", [torch.float32, torch.bfloat16, torch.float16]
+)
+
+
+@pytest.fixture
+def random(dtype):
+    generator = torch.Generator().manual_seed(0)
+    return lambda *shape: torch.randn(shape, generator=generator).to(dtype)
+
+
+def assert_rounded(actual, exact):
+    """`actual` is the float64 result, but for float32 sums and one last rounding."""
+    rtol = max(torch.finfo(actual.dtype).eps, 1e-5)
+    torch.testing.assert_close(actual.double(), exact, rtol=rtol, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"),
+    [(1, 1, 1), (2, 25, 7), (3, 50, 77), (7, 23, 64), (130, 301, 200)],
+)
+def test_linear(random, rows, columns, depth):
+    x, weight, bias = (
+        random(rows, 2 * depth)[:, :depth],
+        random(columns, depth),
+        random(columns),
+    )
+    assert_rounded(
+        linear(x, weight, bias), F.linear(x.double(), weight.double(), bias.double())
+    )
+    assert_rounded(linear(x[None], weight), F.linear(x[None].double(), weight.double()))
+
+
+def test_a_row_does_not_depend_on_its_batch(random):
+    x, weight = random(11, 203), random(999, 203)
+    together = linear(x, weight)
+    for rows in range(1, 11):
+        assert torch.equal(linear(x[:rows], weight), together[:rows])
+
+
+def test_rms_norm(random):
+    def exact(x):
+        return F.rms_norm(x, (21,), weight.double(), 1e-5)
+
+    weight, heads = random(21), random(5, 100)[:, :63].view(5, 3, 21)
+    out, total = pointwise.rms_norm(weight, 1e-5, heads)
+    assert_rounded(out, exact(heads.double()))
+    assert total is None
+    x, residual = random(5, 21), random(5, 21)
+    out, total = pointwise.rms_norm(weight, 1e-5, x, residual)
+    assert_rounded(out, exact(x.double() + residual.double()))
+    assert torch.equal(total, x + residual)
+
+
+def test_activations(random, dtype):
+    extremes = torch.tensor([[-200, -88, 0, 88, 200] * 2], dtype=dtype)
+    for x in (3 * random(4, 38), extremes):
+        gate, up = x.double().chunk(2, dim=-1)
+        assert_rounded(pointwise.silu_and_mul(x), F.silu(gate) * up)
+        assert_rounded(pointwise.gelu_tanh(x), F.gelu(x.double(), approximate="tanh"))
+
+
+@pytest.mark.parametrize("neox_style", [True, False])
+def test_partial_rotary(random, neox_style):
+    x, cos_sin, positions = random(3, 50)[:, :40], random(9, 12), torch.tensor([8, 0, 3])
+    exact = x.double().view(3, 2, 20)
+    halves = (
+        (slice(0, 6), slice(6, 12)) if neox_style else (slice(0, 12, 2), slice(1, 12, 2))
+    )
+    turned = torch.complex(*(exact[..., half] for half in halves))
+    turned *= torch.complex(*cos_sin[positions, None].double().chunk(2, dim=-1))
+    exact[..., halves[0]], exact[..., halves[1]] = turned.real, turned.imag
+    pointwise.rotate(x, positions, cos_sin, 20, neox_style)
+    assert_rounded(x, exact.view(3, 40))
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "window", "cap"),
+    [
+        (4, 4, 16, None, None),
+        (10, 2, 75, None, 2.0),
+        (6, 2, 64, 21, None),
+        (2, 1, 8, 270, None),
+    ],
+)
+def test_paged_attention(random, dtype, heads, kv_heads, size, window, cap):
+    lengths, new, block_size = [300, 1, 37], [2, 1, 37], 16
+    table = (
+        torch.randperm(60, generator=torch.Generator().manual_seed(0)).view(3, 20).int()
+    )
+    cache = torch.full((60, kv_heads, block_size, 2 * size), torch.nan, dtype=dtype)
+    queries = random(sum(new) + 1, heads, size)  # The last token is padding.
+    starts = torch.tensor([0, 2, 3, 40], dtype=torch.int32)
+    exact = torch.zeros(queries.shape, dtype=torch.float64)
+    for blocks, length, first, last in zip(
+        table, lengths, starts, starts[1:], strict=False
+    ):
+        keys, values, at = *random(2, length, kv_heads, size), torch.arange(length)
+        write_cache(
+            cache, keys, values, blocks[at // block_size] * block_size + at % block_size
+        )
+        write_cache(cache, values, keys, torch.full((length,), -1))
+        keys, values = (
+            t.double().repeat_interleave(heads // kv_heads, 1) for t in (keys, values)
+        )
+        scores = torch.einsum("qhd,khd->hqk", queries[first:last].double(), keys) * 0.3
+        if cap:
+            scores = cap * (scores / cap).tanh()
+        back = at[first - last :, None] - at
+        scores.masked_fill_((back < 0) | (back >= (window or length)), -torch.inf)
+        exact[first:last] = torch.einsum("hqk,khd->qhd", scores.softmax(-1), values)
+    out = torch.empty_like(queries)
+    attend(
+        out, queries, cache, table, starts, torch.tensor(lengths).int(), 0.3, window, cap
+    )
+    assert_rounded(out, exact)

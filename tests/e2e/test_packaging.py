@@ -1,0 +1,46 @@
+"""A wheel built from the checkout works outside of it."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+# Triton comes first here, as it does in many scripts.
+SCRIPT = """
+import sys, triton.language, transformers, vllm_plugin_zero
+from vllm import LLM, SamplingParams
+
+assert vllm_plugin_zero.__file__.startswith(sys.argv[2]), vllm_plugin_zero.__file__
+llm = LLM(sys.argv[1], max_num_seqs=4)
+for options in ({}, {"logprobs": 1}):
+    llm.generate("hello", SamplingParams(max_tokens=9, ignore_eos=True, **options))
+[stats] = llm.collective_rpc("zero_stats")
+assert stats["burst_tokens"] >= 8, stats
+"""
+
+
+def test_the_wheel_runs_with_cold_caches(llama, tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    shutil.copytree(
+        ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build")
+    )
+    pip = [sys.executable, "-m", "pip", "--quiet"]
+    subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
+    [wheel] = tmp_path.glob("vllm_plugin_zero-*-py3-none-any.whl")
+    subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
+        "vllm_plugin_zero"
+    }
+
+    inherited = ("TRITON_INTERPRET", "VLLM_ENABLE_V1_MULTIPROCESSING")
+    env = {name: value for name, value in os.environ.items() if name not in inherited}
+    result = subprocess.run(
+        [sys.executable, "-c", SCRIPT, llama, site],
+        env=env | {"PYTHONPATH": str(site)},
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout + result.stderr

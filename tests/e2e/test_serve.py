@@ -1,0 +1,107 @@
+"""A real model behind `vllm serve`, asked through the `openai` client."""
+
+import json
+
+import openai
+import pytest
+import torch
+import transformers
+
+from tests.e2e.server import serve
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MESSAGES = [{"role": "user", "content": "Name the capital of France in one sentence."}]
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    # Without a time budget, even a slow machine runs long bursts.
+    folder = tmp_path_factory.mktemp("serve")
+    with serve(MODEL, folder, "--dtype", "float32", VLLM_ZERO_BURST_MS="0") as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def reference():
+    """The tokens and text that transformers answers, ending in EOS."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    inputs = tokenizer.apply_chat_template(
+        MESSAGES, add_generation_prompt=True, return_tensors="pt", return_dict=True
+    )
+    output = model.generate(**inputs, do_sample=False, max_new_tokens=60)
+    tokens = output[0, inputs["input_ids"].shape[1] :].tolist()
+    assert tokens[-1] == tokenizer.eos_token_id
+    return tokens, tokenizer.decode(tokens, skip_special_tokens=True)
+
+
+def chat(server, **options):
+    return server.client.chat.completions.create(
+        model=server.model, messages=MESSAGES, temperature=0, max_tokens=60, **options
+    )
+
+
+def test_the_answer_is_that_of_transformers(server, reference):
+    tokens, text = reference
+    before = server.stats()["burst_tokens"]
+    reply = chat(server)
+    assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == (
+        text,
+        "stop",
+    )
+    assert reply.usage.completion_tokens == len(tokens)
+    assert server.stats()["burst_tokens"] - before == len(tokens) - 1
+
+
+def test_the_streamed_answer_is_the_same(server, reference):
+    choices = [chunk.choices[0] for chunk in chat(server, stream=True)]
+    assert "".join(choice.delta.content or "" for choice in choices) == reference[1]
+    assert choices[-1].finish_reason == "stop"
+
+
+def test_stop_sequences_over_http(server, reference):
+    sequences = json.dumps([reference[0][2:4]])
+    reply = chat(server, extra_body={"vllm_xargs": {"stop_token_sequences": sequences}})
+    assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (4, "stop")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("value", ["[[1,", "[[-1]]", "[[49152]]", "[[]]", 7, [1, 2]])
+def test_a_malformed_stop_sequence_is_http_400(server, value, stream):
+    with pytest.raises(openai.BadRequestError, match="stop_token_sequences"):
+        chat(
+            server,
+            stream=stream,
+            extra_body={"vllm_xargs": {"stop_token_sequences": value}},
+        )
+    server.fetch("/health")
+
+
+def test_the_log(server):
+    log = server.log.read_text()
+    assert log.count("bursts of up to 16 recorded rounds") == 1
+    assert "Unknown vLLM environment variable" not in log
+
+
+def test_vllms_speculation_metrics_are_fed_round_by_round(llama, tmp_path):
+    config = {"method": "draft_model", "model": llama, "num_speculative_tokens": 3}
+    arguments = "--speculative-config", json.dumps(config)
+    with serve(llama, tmp_path, *arguments, VLLM_ZERO_BURST_MS="0") as server:
+        # A seed keeps the speculation length fixed, and top-k 1 the answer greedy.
+        reply = server.client.completions.create(
+            model=llama,
+            prompt=[5, 6, 7],
+            max_tokens=101,
+            seed=1,
+            extra_body={"ignore_eos": True, "top_k": 1},
+        )
+        assert reply.usage.completion_tokens == 101
+        stats = server.stats()
+        assert stats["bursts"] < 10
+        assert stats["proposed"] == stats["accepted"] == 75
+        assert server.metric("vllm:spec_decode_num_drafts_total") == 25
+        assert server.metric("vllm:spec_decode_num_draft_tokens_total") == 75
+        assert server.metric("vllm:spec_decode_num_accepted_tokens_total") == 75
+        by_position = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
+        assert server.metric(by_position, position="2") == 25
+        assert server.metric("vllm:generation_tokens_total") == 101
