@@ -55,6 +55,10 @@ class Switches:
         for name, value in vars(self).items():
             self._check(name, value, label=name)
 
+    @property
+    def records_metrics(self) -> bool:
+        return self.latency_debug or self.latency_debug_no_device
+
     @classmethod
     def from_env(cls, environ: Mapping[str, str] = os.environ) -> Switches:
         values = {}

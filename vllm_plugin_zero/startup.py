@@ -2,6 +2,7 @@
 
 import multiprocessing
 import os
+import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from importlib.metadata import entry_points, version
@@ -71,6 +72,20 @@ def activate() -> None:
         from vllm_plugin_zero.hijack import stop_sequences
 
         stop_sequences.apply()
+    _install_metrics(ours)
+
+
+def _install_metrics(ours: bool) -> None:
+    from vllm_plugin_zero.hijack import stat_loggers, worker_trace
+
+    worker_trace.apply()
+    if ours:
+        stat_loggers.apply()
+    # vLLM's own child processes have no use for `LLM`, and need not import it.
+    if _is_main_process() or "vllm.entrypoints.llm" in sys.modules:
+        from vllm_plugin_zero.hijack import llm_metrics
+
+        llm_metrics.apply()
 
 
 def _prefer_fused_llama() -> None:
@@ -114,9 +129,13 @@ def _detects(detect: Callable[[], str | None]) -> bool:
         return False
 
 
+def _is_main_process() -> bool:
+    return multiprocessing.parent_process() is None
+
+
 def _warn_once(message: str, *args: object) -> None:
     """Warn in the process that the user started, not again in vLLM's children."""
-    if multiprocessing.current_process().name == "MainProcess":
+    if _is_main_process():
         # Before vLLM sets up its logging, Python prints a bare message.
         level = "" if logger.hasHandlers() else "WARNING "
-        logger.warning(level + message, *args)  # noqa: G003
+        logger.warning(level + message, *args)

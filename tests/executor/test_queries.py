@@ -23,7 +23,7 @@ def test_a_query_from_admission_to_its_last_token(zero):
             for output in front.step():
                 tokens = list(output.outputs[0].token_ids)
     bursts |= {slot.burst for slot in executor._slots if slot.burst}
-    updates = sorted(burst.result().updates[0] for burst in bursts)
+    updates = sorted(burst.result().updates[0][:3] for burst in bursts)
     assert updates == [
         (8, tokens[1:5], False),
         (12, tokens[5:9], False),

@@ -16,7 +16,7 @@ from vllm_plugin_zero.executor.buffers import (
     PrepareArgs,
     PublishArgs,
 )
-from vllm_plugin_zero.executor.device import Replay, Wait, zero_overhead_stream
+from vllm_plugin_zero.executor.device import Replay, Timing, Wait, zero_overhead_stream
 
 
 class CpuDevice:
@@ -27,6 +27,7 @@ class CpuDevice:
     def __init__(self, threaded: bool) -> None:
         self._stream = zero_overhead_stream(self.torch_device) if threaded else None
         self._pool = ScratchPool()
+        self._last_end = 0.0
 
     def buckets(self, max_rows: int) -> list[int]:
         # A padding row costs as much as a real one, so the steps are small.
@@ -42,17 +43,19 @@ class CpuDevice:
     def record(self, function: Callable[[], None]) -> Replay:
         return recorder.record(function, self._pool)
 
-    def submit(self, work: Callable[[], None]) -> Wait:
-        def timed() -> float:
+    def submit(self, work: Callable[[], None], follows: bool) -> Wait:
+        def timed() -> Timing:
             start = time.perf_counter()
+            idle = start - self._last_end if follows else 0.0
             with torch.inference_mode():
                 work()
-            return time.perf_counter() - start
+            self._last_end = time.perf_counter()
+            return Timing(self._last_end - start, idle)
 
         if self._stream is not None:
             return self._stream.submit(timed).result
-        seconds = timed()
-        return lambda: seconds
+        timing = timed()
+        return lambda: timing
 
     def fence(self) -> None:
         # Tensor operations run at once here, so their only way to queue is to wait.

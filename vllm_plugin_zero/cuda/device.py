@@ -10,7 +10,7 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import graph_capture
 
 from vllm_plugin_zero.cuda import kernels
-from vllm_plugin_zero.executor.device import Replay, Wait
+from vllm_plugin_zero.executor.device import Replay, Timing, Wait
 
 
 class CudaDevice:
@@ -28,6 +28,7 @@ class CudaDevice:
         # vLLM's manager, once it has captured. Rounds share its memory pool, and
         # its stream, by which some kernels key workspaces that are locked by now.
         self.graph_manager: Any = None
+        self._last_end: torch.cuda.Event | None = None
 
     def buckets(self, max_rows: int) -> list[int]:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, max_rows, 16)]
@@ -55,17 +56,19 @@ class CudaDevice:
 
         return replay
 
-    def submit(self, work: Callable[[], None]) -> Wait:
+    def submit(self, work: Callable[[], None], follows: bool) -> Wait:
         start = torch.cuda.Event(enable_timing=True)
         # A blocking event sleeps instead of polling under the driver's lock.
         end = torch.cuda.Event(enable_timing=True, blocking=True)
         start.record()
         work()
         end.record()
+        previous, self._last_end = self._last_end if follows else None, end
 
-        def wait() -> float:
+        def wait() -> Timing:
             end.synchronize()
-            return start.elapsed_time(end) / 1e3
+            idle = 0.0 if previous is None else previous.elapsed_time(start)
+            return Timing(start.elapsed_time(end) / 1e3, idle / 1e3)
 
         return wait
 

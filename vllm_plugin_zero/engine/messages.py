@@ -31,5 +31,7 @@ def get_plan(step: SchedulerOutput) -> BurstPlan | str | None:
 
 @dataclass(slots=True)
 class BurstOutput(ModelRunnerOutput):
+    rounds: list[int] = field(default_factory=list)  # For each request.
     seconds: float = 0.0
+    idle_seconds: float = 0.0
     log: np.ndarray | None = None  # As in BurstResult.

@@ -36,11 +36,13 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
         self._request_ids, self._burst = request_ids, burst
 
     def get_output(self) -> BurstOutput:
-        updates, seconds, log = self._burst.result()
+        updates, timing, log = self._burst.result()
         return BurstOutput(
             req_ids=self._request_ids,
             sampled_token_ids=[update.tokens for update in updates],
-            seconds=seconds,
+            rounds=[update.rounds for update in updates],
+            seconds=timing.busy,
+            idle_seconds=timing.idle_before,
             log=log,
         )
 
@@ -161,7 +163,9 @@ class ZeroModelRunner(GPUModelRunner):
         if self.executor is None or not isinstance(plan, BurstPlan):
             output = super().execute_model(scheduler_output, *args, **kwargs)
             if scheduler_output.num_scheduled_tokens and not kwargs.get("dummy_run"):
-                self._count_stock_step(plan if isinstance(plan, str) else self.blocker)
+                self._count_stock_step(
+                    self.blocker or (plan if isinstance(plan, str) else None)
+                )
             return output
 
         # The part of a stock step's bookkeeping that applies to pure decodes.
@@ -200,8 +204,8 @@ class ZeroModelRunner(GPUModelRunner):
                 self.stats.step_kinds[SpecStepKind.PREFILL.name] += 1
             elif reason is not None:
                 self.stats.fallbacks[reason] += 1
-        if prefill and self.executor is not None:
-            self.executor.context.follow_prefill()
+        if self.executor is not None:
+            self.executor.note_stock_step(prefill)
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         self.zero_device.fence()

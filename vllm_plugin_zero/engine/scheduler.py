@@ -4,7 +4,6 @@ import math
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 from vllm.sampling_params import SamplingType
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
@@ -13,7 +12,6 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
-from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.engine.draft_tuner import DraftTuner
@@ -24,7 +22,7 @@ from vllm_plugin_zero.engine.eligibility import (
 )
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan, set_plan
 from vllm_plugin_zero.engine.pacing import RoundTimes, rounds_in_budget
-from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
+from vllm_plugin_zero.engine.reporting import StepReporter
 
 
 class ZeroScheduler(Scheduler):
@@ -50,17 +48,17 @@ class ZeroScheduler(Scheduler):
             # Each rank has its own scheduler there, so no clock may decide.
             self.switches = replace(self.switches, burst_ms=0)
             self.tuner.choices = [self.num_spec_tokens]
-        self._can_burst = config_blocker(self.vllm_config) is None
+        self._blocker = config_blocker(self.vllm_config)
         self._max_rows = burst_rows(self.vllm_config)
         self._stock_lookahead = self.vllm_config.num_lookahead_tokens
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
         self._seeded: set[str] = set()
         self._longest = BurstPlan(rounds=1, drafts=self.num_spec_tokens)
-        self._spec_stats: SpecDecodingStats | None = None
+        self._reporter = StepReporter(self)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        if not self._can_burst or request.request_id not in self.requests:
+        if self._blocker or request.request_id not in self.requests:
             return
         if reason := request_blocker(request):
             self._stock_only[request.request_id] = reason
@@ -90,7 +88,7 @@ class ZeroScheduler(Scheduler):
         return BurstPlan(min(rounds_in_budget(self.switches, seconds), fitting), drafts)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        plan = self._plan(scheduler_output) if self._can_burst else None
+        plan = self._plan(scheduler_output)
         if plan is not None:
             set_plan(scheduler_output, plan)
         if isinstance(plan, BurstPlan) and self.num_spec_tokens:
@@ -111,6 +109,8 @@ class ZeroScheduler(Scheduler):
             or any(request.is_prefill_chunk for request in requests)
         ):
             return None
+        if self._blocker is not None:
+            return self._blocker
         for request_id, reason in self._stock_only.items():
             if request_id in scheduled:
                 return reason
@@ -163,19 +163,21 @@ class ZeroScheduler(Scheduler):
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
-        if isinstance(model_runner_output, BurstOutput):
-            plan = get_plan(scheduler_output)
-            assert isinstance(plan, BurstPlan)
-            self._settle(scheduler_output, plan, model_runner_output)
-            seconds = model_runner_output.seconds / plan.rounds
-            batch_size = len(model_runner_output.req_ids)
-            self._round_times.observe(batch_size, plan.drafts, seconds)
-            if model_runner_output.log is not None:
-                self.tuner.observe(model_runner_output.log)
-                self._report_drafts(model_runner_output.req_ids, model_runner_output.log)
+        plan, output = get_plan(scheduler_output), model_runner_output
+        if isinstance(plan, BurstPlan) and isinstance(output, BurstOutput):
+            self._settle(scheduler_output, plan, output)
+            self._reporter.burst(plan, output)
+            seconds = output.seconds / plan.rounds
+            self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
+            if output.log is not None:
+                self.tuner.observe(output.log)
                 # Or vLLM would take the whole burst for one verification.
                 scheduler_output.scheduled_spec_decode_tokens = {}
-        return super().update_from_output(scheduler_output, model_runner_output)
+        elif plan is not None:
+            self._reporter.fallback(
+                plan if isinstance(plan, str) else "declined by worker"
+            )
+        return super().update_from_output(scheduler_output, output)
 
     def _settle(
         self, step: SchedulerOutput, plan: BurstPlan, output: BurstOutput
@@ -198,34 +200,8 @@ class ZeroScheduler(Scheduler):
                 request.num_output_placeholders -= surplus
                 request.num_output_placeholder_steps -= plan.rounds - 1
 
-    def _report_drafts(self, request_ids: list[str], log: np.ndarray) -> None:
-        """Feed vLLM's speculation metrics one round at a time."""
-        if not self.collect_stats and self.spec_decode_metrics_level == "none":
-            return
-        detailed = self.spec_decode_metrics_level == "detailed"
-        counts = log[..., [ACCEPTED, DRAFTED]].tolist()
-        for request_id, rounds in zip(request_ids, counts, strict=True):
-            if (request := self.requests.get(request_id)) is None:
-                continue
-            for accepted, drafted in rounds:
-                if not drafted:
-                    continue
-                self._spec_stats = self.make_spec_decoding_stats(
-                    self._spec_stats, drafted, accepted, drafted
-                )
-                if request.spec_decode_metrics is not None:
-                    request.spec_decode_metrics.observe(
-                        drafted, accepted, drafted, detailed
-                    )
-
-    def make_stats(
-        self,
-        spec_decoding_stats: SpecDecodingStats | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        of_burst, self._spec_stats = self._spec_stats, None
-        return super().make_stats(spec_decoding_stats or of_burst, *args, **kwargs)
+    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
+        return self._reporter.amend(super().make_stats(*args, **kwargs))
 
 
 class ZeroAsyncScheduler(ZeroScheduler, AsyncScheduler):

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
+from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.queries import QueryUpdate
 
 
 class BurstResult(NamedTuple):
     updates: list[QueryUpdate]
-    seconds: float  # On the device.
+    timing: Timing
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.
     log: np.ndarray | None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -16,8 +16,17 @@ from vllm_plugin_zero.executor.buffers import (
 
 # Runs a recorded function the given number of times.
 Replay = Callable[[int], None]
-# Blocks until submitted work is done, and returns the seconds it took the device.
-Wait = Callable[[], float]
+
+
+class Timing(NamedTuple):
+    """In seconds, on the device."""
+
+    busy: float
+    idle_before: float
+
+
+# Blocks until submitted work is done.
+Wait = Callable[[], Timing]
 
 
 class Device(Protocol):
@@ -37,8 +46,12 @@ class Device(Protocol):
     def record(self, function: Callable[[], None]) -> Replay:
         """Record what `function` launches, without running it."""
 
-    def submit(self, work: Callable[[], None]) -> Wait:
-        """Run `work` on the dedicated stream, after all that came before."""
+    def submit(self, work: Callable[[], None], follows: bool) -> Wait:
+        """Run `work` on the dedicated stream, after all that came before.
+
+        `follows` says that nothing ran since the last submission, so that the time
+        between the two was idle.
+        """
 
     def fence(self) -> None:
         """Order the caller's next tensor operations after the submitted work."""

@@ -62,6 +62,7 @@ class ZeroOverheadExecutor:
             HostSlot(device.host_buffer(batch.members), device.host_buffer(results))
             for _ in range(max(bursts_in_flight, 2))
         )
+        self._follows_burst = False
         self._helper = None
         if not config.switches.no_thread:
             self._helper = ThreadPoolExecutor(1, "zero-helper", device.bind_thread)
@@ -115,11 +116,17 @@ class ZeroOverheadExecutor:
             self._replays[shape](rounds)
             slot.results[: shape.rows].copy_(results, non_blocking=True)
 
-        wait = self.device.submit(work)
+        wait = self.device.submit(work, self._follows_burst)
+        self._follows_burst = True
         slot.burst = Burst(partial(self._collect, wait, slot, infos, shape, rounds))
         if self._helper is not None:
             self._helper.submit(slot.burst.result)
         return slot.burst
+
+    def note_stock_step(self, prefill: bool) -> None:
+        self._follows_burst = False
+        if prefill:
+            self.context.follow_prefill()
 
     def drain(self) -> None:
         """Wait for every burst in flight."""
@@ -161,9 +168,9 @@ class ZeroOverheadExecutor:
         shape: RoundShape,
         rounds: int,
     ) -> BurstResult:
-        seconds = wait()
+        timing = wait()
         results = slot.results.numpy()[: len(infos)]
-        updates = self.queries.update(infos, results, seconds)
+        updates = self.queries.update(infos, results, timing.busy)
         log = None
         if self.round.drafter is not None:
             log = results[:, self.round.log_column :].reshape(len(infos), -1, LOG_WIDTH)
@@ -181,4 +188,4 @@ class ZeroOverheadExecutor:
                 proposed = log[..., PROPOSED]
                 stats.proposed += int(proposed.sum())
                 stats.accepted += int(np.minimum(log[..., ACCEPTED], proposed).sum())
-        return BurstResult(updates, seconds, log)
+        return BurstResult(updates, timing, log)

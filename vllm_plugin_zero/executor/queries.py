@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from vllm_plugin_zero.executor.buffers import COUNT, DONE, HEADER, POSITION
+from vllm_plugin_zero.executor.buffers import COUNT, DONE, HEADER, POSITION, ROUNDS
 from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.stop_sequences import MAX_SEQUENCE_LEN, MAX_SEQUENCES
 
@@ -45,6 +45,7 @@ class QueryUpdate(NamedTuple):
     position: int  # Tokens in the request afterwards; 0 if it was already done.
     tokens: list[int]
     done: bool
+    rounds: int  # Those that it took part in.
 
 
 @dataclass
@@ -152,7 +153,7 @@ class QueryManager:
                 info.decode_duration += seconds
                 info.decode_tokens += len(tokens)
             done = bool(row[DONE]) or not tokens
-            updates.append(QueryUpdate(row[POSITION], tokens, done))
+            updates.append(QueryUpdate(row[POSITION], tokens, done, row[ROUNDS]))
         return updates
 
     def _send(self, values: object, dtype: torch.dtype) -> torch.Tensor:

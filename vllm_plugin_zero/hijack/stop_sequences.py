@@ -18,7 +18,6 @@ from vllm.v1.request import Request, RequestStatus
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.stop_sequences import OPTION, match, stop_sequences, validate
 
-
 # The vocabulary that this process serves over HTTP, if it does.
 _served_vocab_size = 2**31
 

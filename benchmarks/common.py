@@ -1,0 +1,84 @@
+"""Models, options and verdicts that the benchmarks share."""
+
+import argparse
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from vllm_plugin_zero.cli.harness import Comparison
+from vllm_plugin_zero.config import ZeroConfig
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+HOST_BOUND_VOCAB = 512
+
+
+def parse_arguments(description: str | None, parts: list[str]) -> argparse.Namespace:
+    os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
+    arguments = parser.parse_args()
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    return arguments
+
+
+def host_bound_model(folder: Path, layers: int = 2) -> str:
+    """A model so small that the host sets the pace, as it does on a fast GPU."""
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=HOST_BOUND_VOCAB,
+        hidden_size=64,
+        intermediate_size=128,
+        num_hidden_layers=layers,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        max_position_embeddings=16384,
+    )
+    LlamaForCausalLM(config).save_pretrained(path := folder / f"host-bound-{layers}")
+    return str(path)
+
+
+def engine_kwargs(model: str, **overrides: Any) -> dict[str, Any]:
+    config = ZeroConfig(model, max_num_seqs=32, max_model_len=1024)
+    tokenless = os.path.isdir(model)
+    # Prefill is timed apart and subtracted, so it must cost the same each time.
+    fixed = {"enable_prefix_caching": False, "skip_tokenizer_init": tokenless}
+    return config.llm_kwargs() | fixed | overrides
+
+
+def read_seconds(size: int) -> float:
+    """The best time that PyTorch takes to read `size` bytes, on all cores."""
+    import torch
+
+    data, times = torch.ones(size // 4), []
+    for _ in range(8):
+        start = time.perf_counter()
+        data.sum()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def result(comparison: Comparison, workload: str, mode: str) -> dict[str, Any]:
+    rows = comparison.results()
+    return next(row for row in rows if (row["workload"], row["mode"]) == (workload, mode))
+
+
+def publish(comparison: Comparison, folder: Path, name: str) -> None:
+    print(f"\n{name}\n{comparison.table()}")
+    comparison.save(folder / f"{name}.json", benchmark=name)
+
+
+def verdict(
+    what: str, value: float, at_least: float | None = None, at_most: float | None = None
+) -> None:
+    met = (at_least is None or value >= at_least) and (
+        at_most is None or value <= at_most
+    )
+    wanted = f"at least {at_least}" if at_most is None else f"at most {at_most}"
+    print(f"{'met   ' if met else 'MISSED'} {what}: {value:.3g} (wanted {wanted})")

@@ -1,0 +1,19 @@
+"""The `vllm-zero` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vllm_plugin_zero.cli import bench
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="vllm-zero", description=__doc__)
+    commands = parser.add_subparsers(required=True)
+    bench.add_parser(commands)
+    args, rest = parser.parse_known_args(argv)
+    try:
+        return args.run(args, rest)
+    except (ValueError, RuntimeError, OSError) as error:
+        print(f"vllm-zero: {error}", file=sys.stderr)
+        return 2

@@ -1,0 +1,163 @@
+"""One engine in a process of its own, since vLLM picks its platform once."""
+
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+
+@dataclass(frozen=True)
+class Mode:
+    """A way of running the engine."""
+
+    name: str
+    env: Mapping[str, str]
+    llm_kwargs: Mapping[str, Any]
+    # vLLM's command-line flags, which outrank `llm_kwargs`.
+    flags: Sequence[str] = ()
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One batch: lists of token ids, or chat messages as strings."""
+
+    name: str
+    prompts: Sequence[Any]
+    output_len: int
+    sampling: Mapping[str, Any] = field(
+        default_factory=lambda: {"temperature": 0, "ignore_eos": True}
+    )
+
+
+@dataclass(frozen=True)
+class Run:
+    seconds: float
+    prefill_seconds: float  # Of the same batch with one output token.
+    tokens: list[list[int]]
+    counters: dict[str, int]  # What the run added to `zero_stats`.
+
+    @property
+    def ms_per_token(self) -> float:
+        """Decode time, over the tokens that a mean request gained in it."""
+        decoded = sum(len(tokens) - 1 for tokens in self.tokens) / len(self.tokens)
+        return 1e3 * (self.seconds - self.prefill_seconds) / decoded
+
+
+class EngineProcess:
+    def __init__(self, mode: Mode) -> None:
+        self.mode = mode
+        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        context = multiprocessing.get_context("spawn")
+        self._pipe, theirs = context.Pipe()
+        self._process = context.Process(
+            target=_serve, args=(mode, theirs, self._log.name)
+        )
+        self._process.start()
+        theirs.close()
+        self.facts: dict[str, Any] = self._receive()
+
+    def run(self, workload: Workload) -> Run:
+        self._pipe.send(workload)
+        return self._receive()
+
+    def resident_bytes(self) -> int:
+        """Of the process and its engine, with shared pages counted once."""
+        parent = psutil.Process(self._process.pid)
+        family = [parent, *parent.children(recursive=True)]
+        return sum(process.memory_full_info().pss for process in family)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._pipe.send(None)
+        self._process.join(60)
+        self._process.kill()
+        self._log.close()
+
+    def _receive(self) -> Any:
+        try:
+            return self._pipe.recv()
+        except EOFError:
+            lines = Path(self._log.name).read_text(errors="replace").splitlines()
+            self.close()
+            errors = [line for line in lines if "Error: " in line][:3]
+            tail = "\n".join([*errors, "...", *lines[-8:]])
+            raise RuntimeError(
+                f"the engine for {self.mode.name!r} failed:\n{tail}"
+            ) from None
+
+
+def _serve(mode: Mode, pipe: Connection, log: str) -> None:
+    with open(log, "a") as file:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(file.fileno(), stream.fileno())
+    os.environ.update(mode.env)
+    multiprocessing.set_start_method("fork", force=True)  # As in a script of its own.
+    start = time.perf_counter()
+    from vllm import LLM, EngineArgs
+    from vllm.platforms import current_platform
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    imported, kwargs = time.perf_counter(), dict(mode.llm_kwargs)
+    if mode.flags:
+        parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+        parser.set_defaults(disable_log_stats=True, **kwargs)
+        kwargs = vars(EngineArgs.from_cli_args(parser.parse_args(list(mode.flags))))
+    llm = LLM(**kwargs)
+    pipe.send(
+        {
+            "device_type": current_platform.device_type,
+            "device": current_platform.get_device_name(),
+            "import_seconds": imported - start,
+            "start_up_seconds": time.perf_counter() - imported,
+        }
+    )
+    while (workload := pipe.recv()) is not None:
+        pipe.send(_measure(llm, workload))
+    llm.llm_engine.engine_core.shutdown()
+
+
+def _measure(llm: Any, workload: Workload) -> Run:
+    from vllm import SamplingParams
+
+    def generate(output_len: int) -> tuple[float, list[Any]]:
+        params = SamplingParams(max_tokens=output_len, **workload.sampling)
+        if isinstance(workload.prompts[0], str):
+            call, prompts = (
+                llm.chat,
+                [[{"role": "user", "content": p}] for p in workload.prompts],
+            )
+        else:
+            call, prompts = (
+                llm.generate,
+                [{"prompt_token_ids": p} for p in workload.prompts],
+            )  # type: ignore[misc]
+        start = time.perf_counter()
+        outputs = call(prompts, params, use_tqdm=False)
+        return time.perf_counter() - start, outputs
+
+    def counters() -> dict[str, int]:
+        if (
+            "vllm_plugin_zero"
+            not in llm.llm_engine.vllm_config.parallel_config.worker_cls
+        ):
+            return {}
+        stats = llm.collective_rpc("zero_stats")[0]
+        flat = {name: value for name, value in stats.items() if isinstance(value, int)}
+        return flat | {f"fallback: {why}": n for why, n in stats["fallbacks"].items()}
+
+    counters()  # Also waits out whatever the last run left in flight.
+    prefill_seconds, _ = generate(1)
+    before = counters()
+    seconds, outputs = generate(workload.output_len)
+    added = {name: value - before.get(name, 0) for name, value in counters().items()}
+    tokens = [list(output.outputs[0].token_ids) for output in outputs]
+    return Run(seconds, prefill_seconds, tokens, added)

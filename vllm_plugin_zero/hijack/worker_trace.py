@@ -1,0 +1,42 @@
+"""Lets `llm.metric` trace any worker, vLLM's own included.
+
+A worker extension would do, but only a platform can name one, and with the switch
+off the platform is not ours.
+"""
+
+import time
+from typing import Any
+
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from vllm_plugin_zero.hijack.registry import apply_hijack
+
+
+def apply() -> None:
+    apply_hijack(
+        WorkerWrapperBase,
+        "zero_trace",
+        _zero_trace,
+        mode="add",
+        reason="get_mlu_metrics needs the steps of stock workers too",
+    )
+
+
+def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) -> Any:
+    # Imported late: they pull in modules that a CPU worker must first prepare for.
+    from vllm_plugin_zero.metrics import hardware
+    from vllm_plugin_zero.metrics.clocks import device_clock
+    from vllm_plugin_zero.metrics.tracer import Tracer
+
+    worker = self.worker
+    if command == "start":
+        self._zero_tracer = Tracer(
+            self, device_clock(worker.device) if on_device else None
+        )
+        return hardware.describe(worker)
+    if command == "take":
+        steps = self._zero_tracer.take()
+        return time.perf_counter(), steps
+    if command == "peaks":
+        return hardware.peaks(worker.device, worker.model_config.dtype)
+    raise ValueError(f"zero_trace has no command {command!r}")

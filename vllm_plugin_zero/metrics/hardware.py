@@ -1,0 +1,117 @@
+"""A worker's device: its name, its memory, and the peaks that efficiency is against."""
+
+import json
+import platform
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+from vllm import envs
+
+# Dense 16-bit TFLOP/s and GB/s, as NVIDIA specifies them.
+_KNOWN_GPUS = {
+    "NVIDIA A10": (125, 600),
+    "NVIDIA A100-PCIE-40GB": (312, 1555),
+    "NVIDIA A100-SXM4-40GB": (312, 1555),
+    "NVIDIA A100 80GB PCIe": (312, 1935),
+    "NVIDIA A100-SXM4-80GB": (312, 2039),
+    "NVIDIA H100 80GB HBM3": (989, 3350),
+    "NVIDIA H100 NVL": (835, 3900),
+    "NVIDIA H100 PCIe": (756, 2000),
+    "NVIDIA H200": (989, 4800),
+    "NVIDIA L4": (121, 300),
+    "NVIDIA L40S": (362, 864),
+}
+_STREAMED_BYTES = 1 << 29  # Well beyond any last-level cache that a core can use.
+
+
+def describe(worker: Any) -> dict[str, Any]:
+    """The device's name, and the bytes that the engine holds on it."""
+    device, config = worker.device, getattr(worker.model_runner, "kv_cache_config", None)
+    blocks = worker.cache_config.num_gpu_blocks
+    cache = held = None
+    if blocks and config is not None and config.kv_cache_tensors:
+        # The tensors overlay one allocation, which an extensible cache fills in part.
+        cache = config.kv_cache_tensors[0].size * blocks // config.num_blocks
+    if device.type == "cpu":
+        held = psutil.Process().memory_info().rss - (cache or 0)
+    elif hasattr(worker, "peak_activation_memory"):
+        held = worker.total_consumed + worker.peak_activation_memory
+    return {
+        "device": device_name(device),
+        "kv_blocks": blocks if cache else None,
+        "cache_bytes": cache,
+        "profile_bytes": held,
+    }
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    if device.type != "cpu":
+        return device.type
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.machine()
+
+
+def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
+    """Peak FLOP/s and bytes/s, and where the figures come from."""
+    name = device_name(device)
+    if name in _KNOWN_GPUS and dtype.itemsize == 2:
+        teraflops, gigabytes = _KNOWN_GPUS[name]
+        source = f"NVIDIA's specification of the {name.removeprefix('NVIDIA ')}"
+        return {"flops": teraflops * 1e12, "bytes": gigabytes * 1e9, "source": source}
+    if device.type == "cuda":
+        product, rows = torch.nn.functional.linear, 4096
+    elif device.type == "cpu":
+        from vllm_plugin_zero.cpu.kernels.linear import linear
+        from vllm_plugin_zero.cpu.kernels.team import team
+
+        product, rows, name = linear, 128, f"{name}, {team().size} threads"
+    else:
+        return None
+
+    key, path = f"{name}, {dtype}", Path(envs.VLLM_CACHE_ROOT, "zero", "peaks.json")
+    known: dict[str, Any] = {}
+    with suppress(OSError, ValueError, TypeError):
+        known = dict(json.loads(path.read_text()))
+    with suppress(LookupError, ValueError, TypeError):
+        flops, bandwidth = map(float, known[key])
+        if flops > 0 and bandwidth > 0:
+            return {"flops": flops, "bytes": bandwidth, "source": f"measured on {key}"}
+    known[key] = flops, bandwidth = _measure(product, rows, device, dtype)
+    with suppress(OSError):  # A cache that cannot be written costs only time.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(known))
+    return {"flops": flops, "bytes": bandwidth, "source": f"measured on {key}"}
+
+
+def _measure(
+    product: Callable[..., torch.Tensor],
+    rows: int,
+    device: torch.device,
+    dtype: torch.dtype,
+) -> tuple[float, float]:
+    """Many rows through a small matrix, and one row through a large one."""
+    ones, depth = partial(torch.ones, device=device, dtype=dtype), 2048
+    weights = ones(_STREAMED_BYTES // dtype.itemsize // depth, depth)
+
+    def best_seconds(x: torch.Tensor, matrix: torch.Tensor) -> float:
+        times = []
+        for _ in range(8):
+            start = time.perf_counter()
+            product(x, matrix)[0, 0].item()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    small = weights[: 4 * depth]
+    flops = 2 * rows * small.numel() / best_seconds(ones(rows, depth), small)
+    return flops, weights.nbytes / best_seconds(ones(1, depth), weights)

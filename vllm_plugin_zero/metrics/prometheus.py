@@ -1,0 +1,61 @@
+"""The plugin's series in `/metrics`, fed by the scheduler."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from prometheus_client import Counter, Gauge
+
+# The key under which the counts travel; see `hijack/stat_loggers.py`.
+STATS_KEY = "vllm_plugin_zero"
+# The gauge covers about this much decoding.
+_WINDOW_SECONDS = 5.0
+_COUNTERS = {
+    "bursts": "Bursts run.",
+    "rounds": "Decode rounds run in bursts.",
+    "device_seconds": "Time that the device spent on bursts.",
+    "host_wait_seconds": "Time that the device waited for the host between bursts.",
+}
+
+
+class ZeroMetrics:
+    def __init__(self, model_name: str, engines: list[int]) -> None:
+        labels = ["model_name", "engine"]
+        self._model_name = model_name
+        self._counters = {
+            name: Counter(f"vllm:zero_{name}", text, labels)
+            for name, text in _COUNTERS.items()
+        }
+        self._fallbacks = Counter(
+            "vllm:zero_fallbacks",
+            "Decode steps that were not bursts.",
+            [*labels, "reason"],
+        )
+        self._wait_share = Gauge(
+            "vllm:zero_host_wait_ratio",
+            "Share of recent decoding in which the device waited for the host.",
+            labels,
+            multiprocess_mode="mostrecent",
+        )
+        self._recent: dict[int, tuple[float, float]] = {}
+        for engine in engines:
+            for counter in self._counters.values():
+                counter.labels(model_name, engine)
+
+    def record(self, engine: int, counts: Mapping[str, Any]) -> None:
+        labels = self._model_name, engine
+        for reason, count in counts.get("fallbacks", {}).items():
+            self._fallbacks.labels(*labels, reason).inc(count)
+        if "bursts" not in counts:
+            return
+        for name, counter in self._counters.items():
+            counter.labels(*labels).inc(counts[name])
+        elapsed = counts["device_seconds"] + counts["host_wait_seconds"]
+        kept = _WINDOW_SECONDS / (_WINDOW_SECONDS + elapsed)
+        waited, window = self._recent.get(engine, (0.0, 0.0))
+        waited, window = (
+            waited * kept + counts["host_wait_seconds"],
+            window * kept + elapsed,
+        )
+        self._recent[engine] = waited, window
+        if window:
+            self._wait_share.labels(*labels).set(waited / window)

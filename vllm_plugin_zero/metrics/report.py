@@ -1,0 +1,171 @@
+"""A report, and the forms that it is printed and saved in."""
+
+import copy
+import json
+import os
+import textwrap
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from numbers import Real
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+import numpy as np
+
+from vllm_plugin_zero.metrics.iteration import Columns, Iteration
+from vllm_plugin_zero.metrics.timeline import trace_events
+
+FORMAT_VERSION = 1
+_WIDTH, _CELL = 100, 11
+_SCALED_BY_DP = ("batch size", "e2e throughput(tokens/s)", "decoder throughput(tokens/s)")
+
+
+class Report:
+    def __init__(
+        self,
+        iterations: Sequence[Iteration],
+        environment: dict[str, Any],
+        extra_columns: Mapping[str, Any],
+    ) -> None:
+        # Copies, because the recorder goes on to drop the details of old iterations.
+        self._recorded = [copy.copy(iteration) for iteration in iterations]
+        self.environment = environment
+        extra = {str(name): _plain(value) for name, value in extra_columns.items()}
+        if taken := extra.keys() & {*iterations[0].columns, *environment, "datetime"}:
+            raise ValueError(f"mm_kwargs cannot replace the columns {sorted(taken)}")
+        self.iterations = [
+            {
+                name: value * environment["dp"]
+                if name in _SCALED_BY_DP and value
+                else value
+                for name, value in iteration.columns.items()
+            }
+            | extra
+            for iteration in iterations
+        ]
+        self.average = {
+            name: _mean([columns.get(name) for columns in self.iterations])
+            for name in self.iterations[-1]
+        }
+        self.requests = [request for it in iterations for request in it.requests]
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain data, ready for `json.dump`."""
+        return copy.deepcopy(
+            {
+                "format_version": FORMAT_VERSION,
+                "first_iteration": self._recorded[0].index,
+                "iterations": self.iterations,
+                "average": self.average,
+                "requests": self.requests,
+                "request_percentiles": _percentiles(self.requests),
+                "environment": self.environment,
+            }
+        )
+
+    def save_trace(self, path: str | os.PathLike[str]) -> None:
+        """Write a timeline of host and device that ui.perfetto.dev opens."""
+        trace = {"traceEvents": trace_events(self._recorded), "displayTimeUnit": "ms"}
+        Path(path).write_text(json.dumps(trace))
+
+    def csv_row(self, latest: bool) -> Columns:
+        columns, environment = (
+            self.iterations[-1] if latest else self.average,
+            self.environment,
+        )
+        return {
+            "datetime": datetime.now().isoformat(" ", "seconds"),
+            "model": environment["model"],
+            "weight dtype": environment["weight dtype"],
+            **{
+                name: columns.get(name)
+                for name in ("batch size", "input len", "output len")
+            },
+            "tp": environment["tp"],
+        } | columns
+
+    def table(self, only_average: bool = False, latest: bool = False) -> str:
+        numbered = {
+            f"iter {iteration.index}": columns
+            for iteration, columns in zip(self._recorded, self.iterations, strict=True)
+        }
+        requests = self.requests
+        if latest:
+            shown, requests = dict([numbered.popitem()]), self._recorded[-1].requests
+        else:
+            shown = ({} if only_average else numbered) | {"average": self.average}
+        blocks = [textwrap.fill(self._title(), _WIDTH), _grid(shown)]
+        if percentiles := _percentiles(requests):
+            blocks.append(_grid(percentiles, corner=f"each of {len(requests)} requests"))
+        return "\n\n".join(blocks)
+
+    def __str__(self) -> str:
+        return self.table()
+
+    def _title(self) -> str:
+        env = self.environment
+        title = (
+            f"{env['model']} ({env['weight dtype']}, tp {env['tp']}, dp {env['dp']}) on "
+            f"{env['device']}, VLLM_ZERO_OVERHEAD {'on' if env['zero_overhead'] else 'off'}."
+        )
+        if peaks := env["peaks"]:
+            title += (
+                f" Peaks: {peaks['flops'] / 1e9:,.0f} GFLOP/s and "
+                f"{peaks['bytes'] / 1e9:,.1f} GB/s ({peaks['source']})."
+            )
+        return title
+
+
+def _plain(value: Any) -> Any:
+    value = value.item() if isinstance(value, np.generic) else value
+    return value if isinstance(value, int | float | None) else str(value)
+
+
+def _mean(values: list[Any]) -> Any:
+    known = [value for value in values if value is not None]
+    if len(set(known)) > 1:
+        return fmean(known)
+    return known[0] if known else None
+
+
+def _percentiles(requests: Sequence[Columns]) -> dict[str, Columns]:
+    if not requests:
+        return {}
+    series = {
+        name: [request[name] for request in requests if request.get(name) is not None]
+        for name in requests[0]
+        if name.startswith(("prefill", "decode"))
+    }
+    return {
+        f"p{rank}": {
+            name: float(np.percentile(values, rank)) if values else None
+            for name, values in series.items()
+        }
+        for rank in (50, 90, 99)
+    }
+
+
+def _cell(value: Any) -> str:
+    if value is None:
+        return "-"
+    if isinstance(value, Real) and value % 1:
+        return f"{value:.3g}" if abs(float(value)) < 1 else f"{value:.2f}"
+    return f"{value:.0f}" if isinstance(value, float) else str(value)
+
+
+def _grid(table: Mapping[str, Columns], corner: str = "") -> str:
+    """One line for each figure, and as many blocks as it takes to fit the width."""
+    names = list({name: None for columns in table.values() for name in columns})
+    label = min(max(map(len, [corner, *names])), _WIDTH // 2)
+    blocks: list[list[str]] = []
+    for heading, columns in table.items():
+        cells = [
+            heading,
+            *(_cell(columns.get(name))[: _WIDTH // 2 - 2] for name in names),
+        ]
+        width = max(_CELL, *(len(cell) + 2 for cell in cells))
+        if not blocks or len(blocks[-1][0]) + width > _WIDTH:
+            blocks.append([f"{name[:label]:<{label}}" for name in (corner, *names)])
+        blocks[-1] = [f"{a}{b:>{width}}" for a, b in zip(blocks[-1], cells, strict=True)]
+    return "\n\n".join("\n".join(lines) for lines in blocks)

@@ -1,0 +1,188 @@
+"""Logs a worker's steps, whether the worker is ours or vLLM's."""
+
+import threading
+import time
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+
+from vllm_plugin_zero.engine.messages import BurstOutput, get_plan
+from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
+from vllm_plugin_zero.metrics.clocks import Clock
+from vllm_plugin_zero.metrics.steps import Row, Step
+
+
+@dataclass
+class _OpenStep:
+    scheduled: SchedulerOutput
+    prefill_lens: dict[str, int]
+    kv_blocks: int
+    launched: float
+    start_mark: Any = None
+    end_mark: Any = None
+    encoder_marks: list[tuple[Any, Any]] = field(default_factory=list)
+    launch_seconds: float = 0.0
+    done: float = 0.0
+    burst_seconds: float | None = None
+    rows: list[Row] = field(default_factory=list)
+
+
+class _TracedOutput(AsyncModelRunnerOutput):
+    def __init__(self, output: AsyncModelRunnerOutput, finish: Any) -> None:
+        self._output, self._finish = output, finish
+
+    def get_output(self) -> ModelRunnerOutput:
+        return self._finish(self._output.get_output())
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+
+class Tracer:
+    """Stands between a worker wrapper and its callers, from the first traced call on.
+
+    A server never asks for a trace, so it never has one to grow.
+    """
+
+    def __init__(self, wrapper: Any, clock: Clock | None) -> None:
+        self._clock = clock
+        self._lock = threading.Lock()  # Outputs may be read on another thread.
+        self._open: _OpenStep | None = None
+        self._unread: deque[_OpenStep] = deque()  # Until the device passes their marks.
+        self._steps: list[Step] = []
+        self._anchor: tuple[Any, float] | None = None  # A mark, and its host time.
+        self._prefill_lens: dict[str, int] = {}
+        self._blocks: dict[str, list[int]] = {}
+        self._block_users: Counter[int] = Counter()
+
+        runner = wrapper.worker.model_runner
+        self._device = getattr(runner, "zero_device", None)
+        self._execute, wrapper.execute_model = wrapper.execute_model, self.execute_model
+        self._sample, wrapper.sample_tokens = wrapper.sample_tokens, self.sample_tokens
+        if clock is not None and getattr(runner, "supports_mm_inputs", False):
+            state = runner.model_state
+            self._encode, state.execute_mm_encoder = state.execute_mm_encoder, self.encode
+
+    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+        self._follow_requests(scheduler_output)
+        if not scheduler_output.num_scheduled_tokens:
+            return self._execute(scheduler_output)
+        if self._device is not None:
+            self._device.fence()  # The runner would; its wait is not this step's time.
+        lens = {
+            r: self._prefill_lens.get(r, 0) for r in scheduler_output.num_scheduled_tokens
+        }
+        step = _OpenStep(
+            scheduler_output, lens, len(self._block_users), time.perf_counter()
+        )
+        step.start_mark, self._open = self._mark(), step
+        output = self._execute(scheduler_output)
+        return None if output is None else self._close(output)
+
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        return self._close(self._sample(grammar_output))
+
+    def encode(self, scheduled_encoder_inputs: dict[str, list[int]]) -> None:
+        start = self._mark()
+        self._encode(scheduled_encoder_inputs)
+        if scheduled_encoder_inputs and self._open is not None:
+            self._open.encoder_marks.append((start, self._mark()))
+
+    def take(self) -> list[Step]:
+        with self._lock:
+            if self._clock is not None and self._unread:
+                self._clock.wait(self._unread[-1].end_mark)
+            self._read_marks()
+            steps, self._steps, self._anchor = self._steps, [], None
+        return steps
+
+    def _mark(self) -> Any:
+        return None if self._clock is None else self._clock.mark()
+
+    def _follow_requests(self, step: SchedulerOutput) -> None:
+        for request_id in chain(step.finished_req_ids, step.preempted_req_ids or ()):
+            self._prefill_lens.pop(request_id, None)
+            for block in self._blocks.pop(request_id, ()):
+                self._block_users[block] -= 1
+                if not self._block_users[block]:
+                    del self._block_users[block]
+        cached = step.scheduled_cached_reqs
+        granted = list(zip(cached.req_ids, cached.new_block_ids, strict=True))
+        for new in step.scheduled_new_reqs:
+            self._prefill_lens[new.req_id] = len(new.prefill_token_ids)
+            granted.append((new.req_id, new.block_ids))
+        for request_id, groups in granted:
+            if groups:
+                blocks = [block for block in chain(*groups) if block]  # 0 is no block.
+                self._blocks.setdefault(request_id, []).extend(blocks)
+                self._block_users.update(blocks)
+
+    def _close(self, output: Any) -> Any:
+        step, self._open = self._open, None
+        if step is None:
+            return output
+        step.end_mark = self._mark()
+        step.launch_seconds = time.perf_counter() - step.launched
+
+        def finish(result: ModelRunnerOutput) -> ModelRunnerOutput:
+            step.done, step.rows = time.perf_counter(), _rows(step, result)
+            if isinstance(result, BurstOutput):
+                step.burst_seconds = result.seconds
+            with self._lock:
+                self._unread.append(step)
+                self._read_marks()
+            return result
+
+        if isinstance(output, AsyncModelRunnerOutput):
+            return _TracedOutput(output, finish)
+        # An early pipeline stage has no rows, and leaves the log to the last.
+        return finish(output) if getattr(output, "req_ids", None) else output
+
+    def _read_marks(self) -> None:
+        clock = self._clock
+        while self._unread and (clock is None or clock.reached(self._unread[0].end_mark)):
+            step = self._unread.popleft()
+            start = seconds = encoder = None
+            if clock is not None:
+                # Events have no absolute time, so each is placed after the one before.
+                mark, when = self._anchor or (step.start_mark, step.launched)
+                start = max(when + clock.between(mark, step.start_mark), step.launched)
+                self._anchor = step.start_mark, start
+                seconds = step.burst_seconds or clock.between(
+                    step.start_mark, step.end_mark
+                )
+                if step.encoder_marks:
+                    encoder = sum(clock.between(*marks) for marks in step.encoder_marks)
+            host = step.launched, step.launch_seconds, step.done
+            self._steps.append(
+                Step(*host, start, seconds, encoder, step.kv_blocks, step.rows)
+            )
+
+
+def _rows(step: _OpenStep, output: ModelRunnerOutput) -> list[Row]:
+    scheduled, cached = step.scheduled, step.scheduled.scheduled_cached_reqs
+    computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    computed |= {
+        new.req_id: new.num_computed_tokens for new in scheduled.scheduled_new_reqs
+    }
+    rows = []
+    for index, request_id in enumerate(output.req_ids):
+        width, rounds = scheduled.num_scheduled_tokens[request_id], 1
+        tokens = len(output.sampled_token_ids[index]) if output.sampled_token_ids else 0
+        drafted = accepted = 0
+        if isinstance(output, BurstOutput):
+            width, rounds = get_plan(scheduled).drafts + 1, output.rounds[index]  # type: ignore[union-attr]
+            if output.log is not None:
+                drafted, accepted = (
+                    output.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()
+                )
+        elif output.num_verified_tokens_per_req and tokens:
+            drafted, accepted = output.num_verified_tokens_per_req[index], tokens - 1
+        is_prefill = computed[request_id] < step.prefill_lens[request_id]
+        counts = width, rounds, tokens, drafted, accepted
+        rows.append(Row(request_id, is_prefill, computed[request_id], *counts))
+    return rows
