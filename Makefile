@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint bench
+.PHONY: install serve test lint bench contract
 
 install: $(VENV)/.installed
 
@@ -19,12 +19,15 @@ serve: install
 	VLLM_ZERO_OVERHEAD=1 $(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+contract: install
+	$(BIN)/python -c "from vllm_plugin_zero.cli import contract; contract.save()"
 
 bench: install
 	$(BIN)/python -m benchmarks.decode $(ARGS)

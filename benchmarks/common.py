@@ -14,25 +14,50 @@ LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 HOST_BOUND_VOCAB = 512
 
 
-def parse_arguments(description: str | None, parts: list[str]) -> argparse.Namespace:
+def parse_arguments(
+    description: str | None, parts: list[str], **numbers: int
+) -> argparse.Namespace:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--repeats", type=int, default=7)
+    for name, default in (numbers or {"repeats": 7}).items():
+        parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
     return arguments
 
 
-def host_bound_model(folder: Path, layers: int = 2) -> str:
+def byte_tokenizer(eos: int = 2) -> Any:
+    """One token for each byte, so that characters often span several tokens."""
+    import tokenizers
+    import transformers
+
+    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    vocab = {symbol: index for index, symbol in enumerate(alphabet)}
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = tokenizers.decoders.ByteLevel()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=backend, eos_token=alphabet[eos]
+    )
+
+
+def served_host_bound_model(folder: Path) -> str:
+    """With a tokenizer, as a server needs."""
+    path = host_bound_model(folder / "served", vocab=256)
+    byte_tokenizer().save_pretrained(path)
+    return path
+
+
+def host_bound_model(folder: Path, layers: int = 2, vocab: int = HOST_BOUND_VOCAB) -> str:
     """A model so small that the host sets the pace, as it does on a fast GPU."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
 
     torch.manual_seed(0)
     config = LlamaConfig(
-        vocab_size=HOST_BOUND_VOCAB,
+        vocab_size=vocab,
         hidden_size=64,
         intermediate_size=128,
         num_hidden_layers=layers,

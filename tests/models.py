@@ -3,10 +3,12 @@
 import json
 import random
 
-import tokenizers
 import torch
 import transformers
+from PIL import Image
 from safetensors.torch import load_file, save_file
+
+from benchmarks.common import byte_tokenizer
 
 VOCAB = 256
 HIDDEN = 64
@@ -51,18 +53,6 @@ def save_model(folder, model_type, seed=0, noise=0.0, **overrides):
     model.save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return str(folder)
-
-
-def byte_tokenizer():
-    """One token for each byte, so that characters often span several tokens."""
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    vocab = {symbol: index for index, symbol in enumerate(alphabet)}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, []))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = tokenizers.decoders.ByteLevel()
-    return transformers.PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token=alphabet[EOS]
-    )
 
 
 def _edit(folder, weights, **config):
@@ -144,3 +134,43 @@ def transformers_greedy(folder, prompt, count):
             best = model(tokens).logits[:, -1].argmax(-1, keepdim=True)
             tokens = torch.cat([tokens, best], dim=1)
     return tokens[0, len(prompt) :].tolist()
+
+
+def save_vision_model(folder):
+    """LLaVA, with "~" as its image token."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["~"]})
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=16,
+        patch_size=8,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision,
+        text_config=transformers.LlamaConfig(**_SHAPE),
+        image_token_index=tokenizer.convert_tokens_to_ids("~"),
+    )
+    torch.manual_seed(0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16),
+        tokenizer,
+        patch_size=8,
+        image_token="~",
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+    ).save_pretrained(folder)
+    # vLLM reads the names that published checkpoints have.
+    weights = load_file(folder / "model.safetensors")
+    old, new = "vision_tower.", "vision_tower.vision_model."
+    return _edit(folder, {name.replace(old, new): w for name, w in weights.items()})
+
+
+def image_prompt():
+    return {
+        "prompt": "see ~ here",
+        "multi_modal_data": {"image": Image.new("RGB", (16, 16), "red")},
+    }

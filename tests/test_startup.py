@@ -141,7 +141,7 @@ def test_importing_is_light_and_patches_nothing():
         "assert 'vllm' not in sys.modules\n"
         "import importlib, pkgutil\n"
         "from vllm_plugin_zero import hijack\n"
-        "for module in pkgutil.iter_modules(hijack.__path__, 'vllm_plugin_zero.hijack.'):\n"
+        "for module in pkgutil.iter_modules(hijack.__path__, hijack.__name__ + '.'):\n"
         "    importlib.import_module(module.name)\n"
         "assert not hijack.list_hijacks()\n"
     )

@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from importlib.metadata import entry_points, version
 
@@ -20,29 +20,39 @@ def choose_platform() -> str | None:
 
     vLLM swallows errors raised here, so `activate` is the one to report them.
     """
-    if _version_problem() is not None:
-        return None
-    from vllm.platforms import builtin_platform_plugins
-
-    if any(_detects(detect) for detect in _rival_plugins()):
-        return None
-    detected = [name for name, f in builtin_platform_plugins.items() if _detects(f)]
-    if not detected:
+    platform, _ = platform_and_reason()
+    if platform == CPU_PLATFORM:
         # vLLM's runner needs Triton, which it keeps without a driver only when
         # no GPU is meant to be visible. Both are read as vLLM imports Triton.
         os.environ["TRITON_INTERPRET"] = "1"
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
-        return CPU_PLATFORM
+        # vLLM would pin each worker to a NUMA node of its own, for OpenMP.
+        os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    return platform
+
+
+def platform_and_reason() -> tuple[str | None, str]:
+    if (problem := version_problem()) is not None:
+        return None, problem
+    from vllm.platforms import builtin_platform_plugins
+
+    if rivals := [name for name, claims in rival_plugins().items() if claims]:
+        return None, f"the plugin {rivals[0]} claims this machine"
+    detected = [name for name, f in builtin_platform_plugins.items() if _detects(f)]
+    if not detected:
+        return CPU_PLATFORM, "vLLM found no device that this build of it supports"
+    if detected != ["cuda"]:
+        return None, f"vLLM found {' and '.join(detected)}, which the plugin leaves alone"
     with suppress(ValueError):
-        if detected == ["cuda"] and Switches.from_env().overhead:
-            return CUDA_PLATFORM
-    return None
+        if Switches.from_env().overhead:
+            return CUDA_PLATFORM, "vLLM found an NVIDIA GPU, and VLLM_ZERO_OVERHEAD is on"
+    return None, "VLLM_ZERO_OVERHEAD is off"
 
 
 def activate() -> None:
     """Check the switches and vLLM's version, then apply the shared patches."""
     switches = Switches.from_env()
-    if (problem := _version_problem()) is not None:
+    if (problem := version_problem()) is not None:
         if switches.overhead:
             raise RuntimeError(
                 f"{problem}. Install a matching vLLM or unset VLLM_ZERO_OVERHEAD."
@@ -101,7 +111,7 @@ def _prefer_fused_llama() -> None:
     )
 
 
-def _version_problem() -> str | None:
+def version_problem() -> str | None:
     from vllm import __version__ as installed
 
     if installed.split(".")[:2] == SUPPORTED_VLLM.split("."):
@@ -112,14 +122,16 @@ def _version_problem() -> str | None:
     )
 
 
-def _rival_plugins() -> Iterable[Callable[[], str | None]]:
+def rival_plugins() -> dict[str, bool]:
+    """The other platform plugins that vLLM loads, and whether each claims the machine."""
     from vllm import envs
 
-    allowed = envs.VLLM_PLUGINS
+    allowed, rivals = envs.VLLM_PLUGINS, {}
     for entry in entry_points(group="vllm.platform_plugins"):
         if entry.name != "zero" and (allowed is None or entry.name in allowed):
             with suppress(Exception):  # vLLM has logged it already.
-                yield entry.load()
+                rivals[entry.name] = _detects(entry.load())
+    return rivals
 
 
 def _detects(detect: Callable[[], str | None]) -> bool:

@@ -6,6 +6,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from triton.runtime.interpreter import InterpretedFunction
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.triton_utils import dispatcher
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
@@ -16,6 +17,15 @@ from vllm_plugin_zero.cpu.kernels.sampling import truncate
 
 pytestmark = pytest.mark.cpu
 PROMPTS = [[7, 8, 9] * 9, [5], *models.random_prompts([20])]
+OPTIONS = {
+    "temperature": 0.7,
+    "min_p": 0.05,
+    "repetition_penalty": 1.3,
+    "frequency_penalty": 0.2,
+    "presence_penalty": -0.4,
+    "logit_bias": {7: 3.0},
+    "logprobs": 2,
+}
 
 
 def pair(suffix):
@@ -52,7 +62,7 @@ def comparing(engine, compared):
             for key, tensor in tensors.items():
                 if key == "scratch_ptr":  # Only a row's best score counts.
                     tensor, expected[key] = tensor.amax(1), expected[key].amax(1)
-                assert torch.equal(tensor, expected[key]), (name, key)
+                torch.testing.assert_close(tensor, expected[key], msg=f"{name} {key}")
             compared.add(name.rsplit(".", 1)[1])
 
         return launch
@@ -100,6 +110,25 @@ def test_kernels_in_a_running_engine(tmp_path, name, kernels):
         for seed in range(4 if name == "suffix" else 1):
             params = [greedy(10, temperature=0.02 * i, seed=seed) for i in range(3)]
             engine.generate(PROMPTS, params)
+        if name in ("windows", "ngram"):
+            grammar = StructuredOutputsParams(regex="[a-c]{4}")
+            params = [
+                greedy(9, **OPTIONS),
+                greedy(
+                    9,
+                    prompt_logprobs=1,
+                    allowed_token_ids=[64, 65],
+                    bad_words=["aab", "bb"],
+                ),
+                greedy(9, structured_outputs=grammar, min_tokens=7, ignore_eos=False),
+            ]
+            engine.generate(PROMPTS, params)
+            kernels |= {
+                "_bias_kernel",
+                "_bad_words_kernel",
+                "_apply_grammar_bitmask_kernel",
+            }
+            kernels |= {"_penalties_kernel", "_min_p_kernel", "_ranks_kernel"}
     assert kernels <= compared
 
 
@@ -116,7 +145,7 @@ def test_ordinary_requests_never_reach_the_interpreter(llama, tmp_path, name, on
             config["draft_sample_method"] = "probabilistic"
     params = [
         greedy(20),
-        greedy(20, temperature=0.5),
+        greedy(20, **OPTIONS),
         greedy(9, temperature=1, top_p=0.5),
     ]
     with (

@@ -70,6 +70,7 @@ def commit(width):
         proposal_lens=ints(0, width + 2, ROWS),
         stops=torch.from_numpy(_stop_tables(queries)),
         prompt_len=prompt_len,
+        min_length=prompt_len + ints(0, 5, ROWS),
         length_limit=total_len + ints(1, 8, ROWS),
         done=torch.zeros(ROWS, dtype=torch.int32),
         num_computed=total_len - 1,
@@ -77,6 +78,8 @@ def commit(width):
         last_sampled=longs(0, 9, ROWS, 1),
         token_ids=history,
         token_stride=LENGTH,
+        token_counts=ints(0, 9, ROWS, VOCAB),
+        vocab_size=VOCAB,
         results=results,
         result_stride=results.stride(0),
         log_column=log_column,
@@ -107,5 +110,27 @@ def measure_ngram(width):
     )
 
 
-KERNELS = {make.__name__: make for make in (prepare, commit, publish, measure_ngram)}
+def keep_logprobs(width):
+    columns, tokens = 21, BATCH * width
+    kept_words = ints(0, 9, BATCH, 3 * width, 2 * columns + 1)
+    return buffers.LogprobArgs(
+        live_rows=rows_with_gaps(),
+        accepted_lens=ints(1, width + 1, BATCH),
+        token_ids=longs(0, 99, tokens, columns),
+        values=torch.randn(tokens, columns),
+        ranks=longs(1, 99, tokens),
+        results=ints(0, 2 * width, BATCH, 7),
+        result_stride=7,
+        kept_words=kept_words,
+        kept_floats=torch.randn(kept_words.shape),
+        kept_stride=kept_words.stride(0),
+        columns=columns,
+        width=width,
+    )
+
+
+KERNELS = {
+    make.__name__: make
+    for make in (prepare, commit, publish, measure_ngram, keep_logprobs)
+}
 WIDTHS = [1, 2, 5, 8]

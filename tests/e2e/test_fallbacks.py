@@ -13,36 +13,11 @@ from vllm_plugin_zero.engine.target import VllmTarget
 PROMPTS = random_prompts([4, 9])
 
 
-@pytest.mark.parametrize(
-    ("reason", "options"),
-    [
-        ("logprobs", {"logprobs": 2}),
-        ("penalties", {"repetition_penalty": 1.5}),
-        ("penalties", {"frequency_penalty": 1.0}),
-        ("penalties", {"presence_penalty": 1.0}),
-        ("min_p", {"min_p": 0.2, "temperature": 1.0, "seed": 1}),
-        ("min_tokens", {"min_tokens": 3, "ignore_eos": False}),
-        ("logit_bias", {"logit_bias": {7: 50.0}}),
-        ("allowed_token_ids", {"allowed_token_ids": [7, 8]}),
-    ],
-)
-def test_bursts_resume_after_a_stock_only_request(zero, stock, reason, options):
-    params = [greedy(5, **options), greedy(30)]
+def test_bursts_resume_after_a_stock_only_request(zero, stock):
+    params = [greedy(5, logprob_token_ids=[7]), greedy(30)]
     assert zero.generate(PROMPTS, params) == stock.generate(PROMPTS, params)
-    assert zero.stats["fallbacks"] == {reason: 4}
+    assert zero.stats["fallbacks"] == {"logprob_token_ids": 4}
     assert zero.stats["burst_tokens"] == 25
-
-
-def test_options_that_need_nothing_from_a_round_stay_in_bursts(zero, stock):
-    params = greedy(20, n=2, temperature=1.0, seed=3, prompt_logprobs=1)
-    assert zero.generate(PROMPTS, params) == stock.generate(PROMPTS, params)
-    assert zero.stats["burst_tokens"] == 4 * 19
-
-
-def test_a_stop_sequence_waits_for_min_tokens(zero):
-    params = greedy(9, min_tokens=4, allowed_token_ids=[7])
-    params.extra_args = {"stop_token_sequences": [[7, 7]]}
-    assert zero.generate(PROMPTS[:1], params) == [([7] * 5, "stop", "[7, 7]")]
 
 
 def test_a_malformed_stop_sequence_is_only_that_requests_error(zero):

@@ -13,15 +13,18 @@ import sys, triton.language, transformers, vllm_plugin_zero
 from vllm import LLM, SamplingParams
 
 assert vllm_plugin_zero.__file__.startswith(sys.argv[2]), vllm_plugin_zero.__file__
-llm = LLM(sys.argv[1], max_num_seqs=4)
-for options in ({}, {"logprobs": 1}):
+# The second engine's options need Triton's interpreter.
+for options in ({}, {"logprob_token_ids": [5]}):
+    llm = LLM(sys.argv[1], max_num_seqs=4, gpu_memory_utilization=0.2)
     llm.generate("hello", SamplingParams(max_tokens=9, ignore_eos=True, **options))
-[stats] = llm.collective_rpc("zero_stats")
-assert stats["burst_tokens"] >= 8, stats
+    llm.generate("hello", SamplingParams(max_tokens=9, ignore_eos=True))
+    [stats] = llm.collective_rpc("zero_stats")
+    assert stats["burst_tokens"] >= 8, stats
+    del llm
 """
 
 
-def test_the_wheel_runs_with_cold_caches(llama, tmp_path):
+def test_the_wheel_runs_two_engines_with_cold_caches(llama, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(
         ROOT, source, ignore=shutil.ignore_patterns(".*", "__pycache__", "build")

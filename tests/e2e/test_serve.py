@@ -1,13 +1,15 @@
 """A real model behind `vllm serve`, asked through the `openai` client."""
 
 import json
+import time
 
 import openai
 import pytest
 import torch
 import transformers
 
-from tests.e2e.server import serve
+from benchmarks.server import serve
+from tests.engines import Engine, greedy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "Name the capital of France in one sentence."}]
@@ -105,3 +107,40 @@ def test_vllms_speculation_metrics_are_fed_round_by_round(llama, tmp_path):
         by_position = "vllm:spec_decode_num_accepted_tokens_per_pos_total"
         assert server.metric(by_position, position="2") == 25
         assert server.metric("vllm:generation_tokens_total") == 101
+
+
+def test_prometheus_series(server):
+    chat(server)
+    reply = chat(server, extra_body={"structured_outputs": {"choice": ["Paris, France"]}})
+    assert reply.choices[0].message.content == "Paris, France"
+    stats = server.stats()
+    deadline = time.monotonic() + 10  # The last, surplus step reports a little later.
+    while server.metric("vllm:zero_bursts_total") != stats["bursts"]:
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+    assert server.metric("vllm:zero_rounds_total") == stats["rounds"] > stats["bursts"]
+    assert 0 < server.metric("vllm:zero_host_wait_ratio") < 1
+    fallbacks = server.metric("vllm:zero_fallbacks_total", reason="structured output")
+    assert fallbacks == stats["fallbacks"]["structured output"]
+
+
+def test_vllms_flop_counter_is_the_same_with_bursts(llama):
+    totals = []
+    for on in (False, True):
+        with Engine(
+            llama, on=on, disable_log_stats=False, enable_mfu_metrics=True
+        ) as engine:
+            engine.generate([[5, 6, 7], [8]], [greedy(40), greedy(25)])
+            metrics = {
+                m.name: getattr(m, "value", None) for m in engine.llm.get_metrics()
+            }
+        totals.append(
+            {
+                n: v
+                for n, v in metrics.items()
+                if "estimated" in n or "generation_tokens" in n
+            }
+        )
+    assert metrics["vllm:zero_rounds"] == 39
+    assert totals[0] == totals[1]
+    assert totals[0]["vllm:estimated_flops_per_gpu_total"] > 0

@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vllm_plugin_zero.cli import bench
+from vllm_plugin_zero.cli import bench, doctor
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="vllm-zero", description=__doc__)
     commands = parser.add_subparsers(required=True)
     bench.add_parser(commands)
+    doctor.add_parser(commands)
     args, rest = parser.parse_known_args(argv)
     try:
         return args.run(args, rest)

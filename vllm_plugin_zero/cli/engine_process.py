@@ -130,16 +130,12 @@ def _measure(llm: Any, workload: Workload) -> Run:
 
     def generate(output_len: int) -> tuple[float, list[Any]]:
         params = SamplingParams(max_tokens=output_len, **workload.sampling)
-        if isinstance(workload.prompts[0], str):
-            call, prompts = (
-                llm.chat,
-                [[{"role": "user", "content": p}] for p in workload.prompts],
-            )
-        else:
-            call, prompts = (
-                llm.generate,
-                [{"prompt_token_ids": p} for p in workload.prompts],
-            )  # type: ignore[misc]
+        chats = isinstance(workload.prompts[0], str)
+        call = llm.chat if chats else llm.generate
+        prompts = [
+            [{"role": "user", "content": p}] if chats else {"prompt_token_ids": p}
+            for p in workload.prompts
+        ]
         start = time.perf_counter()
         outputs = call(prompts, params, use_tqdm=False)
         return time.perf_counter() - start, outputs

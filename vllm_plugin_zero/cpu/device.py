@@ -12,6 +12,7 @@ from vllm_plugin_zero.cpu.kernels import round as kernels
 from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
 from vllm_plugin_zero.executor.buffers import (
     CommitArgs,
+    LogprobArgs,
     NgramArgs,
     PrepareArgs,
     PublishArgs,
@@ -76,3 +77,6 @@ class CpuDevice:
 
     def measure_ngram(self, rows: int, args: NgramArgs) -> None:
         kernels.measure_ngram[rows](*args)
+
+    def keep_logprobs(self, rows: int, args: LogprobArgs) -> None:
+        kernels.keep_logprobs[rows](*args)

@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 from vllm.model_executor.custom_op import CustomOp
-from vllm.model_executor.layers.activation import NewGELU, SiluAndMul
+from vllm.model_executor.layers.activation import NewGELU, QuickGELU, SiluAndMul
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_plugin_zero.cpu.kernels import pointwise
@@ -24,6 +24,14 @@ class CpuNewGELU(NewGELU):
         return pointwise.gelu_tanh(x)
 
 
+class CpuQuickGELU(QuickGELU):
+    def __init__(self) -> None:
+        CustomOp.__init__(self)
+
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        return self.forward_native(x)  # Only vision encoders use it.
+
+
 class CpuEmbedding(VocabParallelEmbedding):
     def forward(self, input_: torch.Tensor) -> torch.Tensor:
         if self.tp_size > 1:
@@ -35,6 +43,7 @@ class CpuEmbedding(VocabParallelEmbedding):
 def install() -> None:
     SiluAndMul.register_oot(CpuSiluAndMul)
     NewGELU.register_oot(CpuNewGELU)
+    QuickGELU.register_oot(CpuQuickGELU)
     VocabParallelEmbedding.register_oot(CpuEmbedding)
     cpu_linear.apply()
     cpu_norm.apply()

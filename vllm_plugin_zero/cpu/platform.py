@@ -13,6 +13,9 @@ if TYPE_CHECKING:
 
 
 class ZeroCpuPlatform(CpuPlatform):
+    # For the helpers that vLLM always compiles. Inductor would need a C++ compiler.
+    simple_compile_backend = "eager"
+
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
@@ -60,7 +63,7 @@ class ZeroCpuPlatform(CpuPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return Platform.get_device_communicator_cls()
+        return "vllm_plugin_zero.cpu.communicator.GlooCommunicator"
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
@@ -97,7 +100,7 @@ def _unsupported_feature(config: "VllmConfig") -> str | None:
             config.speculative_config is not None
             and config.speculative_config.enable_adaptive_verification
         ),
-        "sleep mode": model.enable_sleep_mode,
+        "the Ray executor": parallel.distributed_executor_backend == "ray",
         "context parallelism": (
             parallel.decode_context_parallel_size > 1
             or parallel.prefill_context_parallel_size > 1

@@ -12,7 +12,11 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import (
+    TorchDispatchMode,
+    _disable_current_modes,
+    _get_current_dispatch_mode,
+)
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_plugin_zero.cpu.kernels import launch
@@ -59,6 +63,7 @@ class Recording:
                 step()
 
 
+@torch.compiler.set_stance("force_eager")  # Or Dynamo would trace the recorder.
 def record(function: Callable[[], Any], pool: ScratchPool) -> Recording:
     recorder = _Recorder(pool)
     token = launch.recorder.set(recorder.add_launch)
@@ -68,6 +73,16 @@ def record(function: Callable[[], Any], pool: ScratchPool) -> Recording:
     finally:
         launch.recorder.reset(token)
     return recorder.recording
+
+
+def opaque_call(function: Callable[..., Any], *tensors: Any) -> None:
+    """Run, or record as one step, a library call that only works in place."""
+    if isinstance(recorder := _get_current_dispatch_mode(), _Recorder):
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            pinned = tree_map_only(torch.Tensor, recorder.pool.pin, tensors)
+        recorder.recording.steps.append(partial(function, *pinned))
+    else:
+        function(*tensors)
 
 
 class _NoHostReads(TorchFunctionMode):

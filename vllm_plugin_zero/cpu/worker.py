@@ -27,6 +27,13 @@ from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.hijack import triton_interpreter
 
 _DEFAULT_KV_BYTES = GiB_bytes
+_OPTIONS = {"min_p": 0.1, "presence_penalty": 1.0, "logit_bias": {0: 1.0}, "logprobs": 1}
+
+
+def install_patches() -> None:
+    triton_interpreter.apply()
+    stand_ins.install()
+    layers.install()
 
 
 class ZeroCpuWorker(ZeroWorker):
@@ -36,9 +43,7 @@ class ZeroCpuWorker(ZeroWorker):
         # forked from one that had used it.
         torch.set_num_threads(1)
         team().size = max(team().size // self.parallel_config.local_world_size, 1)
-        triton_interpreter.apply()
-        stand_ins.install()
-        layers.install()
+        install_patches()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -93,10 +98,11 @@ class ZeroCpuWorker(ZeroWorker):
 
     def _serve_warm_up_requests(self) -> None:
         """Compile the stock step's kernels now, not under the first request."""
+        self.model_runner.kv_connector.set_disabled(True)
         groups = self.model_runner.kv_cache_config.kv_cache_groups
         for prompt, params in (
             ([0], SamplingParams(temperature=0)),
-            ([0, 0], SamplingParams(temperature=0.5, top_k=2, top_p=0.5)),
+            ([0, 0], SamplingParams(temperature=0.5, top_k=2, top_p=0.5, **_OPTIONS)),
         ):
             prompt = prompt[: self.model_runner.max_num_tokens]
             step = SchedulerOutput.make_empty()
@@ -120,6 +126,7 @@ class ZeroCpuWorker(ZeroWorker):
         step = SchedulerOutput.make_empty()
         step.finished_req_ids = {"warm-up"}
         self.execute_model(step)
+        self.model_runner.kv_connector.set_disabled(False)
 
 
 def _requested_kv_space() -> int | None:

@@ -21,6 +21,7 @@ class CudaDevice:
     commit = staticmethod(kernels.commit)
     publish = staticmethod(kernels.publish)
     measure_ngram = staticmethod(kernels.measure_ngram)
+    keep_logprobs = staticmethod(kernels.keep_logprobs)
 
     def __init__(self, device: torch.device, vllm_config: VllmConfig) -> None:
         self.torch_device = device

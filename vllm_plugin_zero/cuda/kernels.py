@@ -78,6 +78,7 @@ def _commit_kernel(
     proposal_lens: tl.tensor,
     stops: tl.tensor,
     prompt_len: tl.tensor,
+    min_length: tl.tensor,
     length_limit: tl.tensor,
     done: tl.tensor,
     num_computed: tl.tensor,
@@ -85,6 +86,8 @@ def _commit_kernel(
     last_sampled: tl.tensor,
     token_ids: tl.tensor,
     token_stride: tl.constexpr,
+    token_counts: tl.tensor,
+    vocab_size: tl.constexpr,
     results: tl.tensor,
     result_stride: tl.constexpr,
     log_column: tl.constexpr,
@@ -99,7 +102,7 @@ def _commit_kernel(
         return
     tokens, history = accepted + i * accepted_stride, token_ids + row * token_stride
     length, limit = tl.load(total_len + row), tl.load(length_limit + row)
-    output_start = tl.load(prompt_len + row)
+    output_start, shortest = tl.load(prompt_len + row), tl.load(min_length + row)
 
     back = tl.arange(0, _STOP_LEN)
     entries = (row * _STOPS + tl.arange(0, _STOPS)) * _STOP_LEN
@@ -119,6 +122,7 @@ def _commit_kernel(
             differs = (table >= 0) & (table != window[None, :])
             matches = in_use & (tl.sum(differs.to(tl.int32), axis=1) == 0)
             stopped = tl.max(matches.to(tl.int32), axis=0) > 0
+            stopped &= length + step >= shortest
             finished = (stopped | (length + step + 1 >= limit)).to(tl.int32)
             kept = tl.where(finished != 0, step + 1, kept)
 
@@ -128,6 +132,7 @@ def _commit_kernel(
     appended = tl.load(tokens + j, mask=j < kept)
     tl.store(history + length + j, appended, mask=j < kept)
     tl.store(result + _HEADER + delivered + j, appended, mask=j < kept)
+    tl.atomic_add(token_counts + row * vocab_size + appended, 1, mask=j < kept)
     tl.store(last_sampled + row, tl.load(tokens + kept - 1))
     tl.store(total_len + row, length + kept)
     tl.store(num_computed + row, tl.load(num_computed + row) + kept)
@@ -187,6 +192,37 @@ def _measure_ngram_kernel(
     tl.store(lens + i, tl.where(matched, following, 0))
 
 
+@triton.jit
+def _keep_logprobs_kernel(
+    live_rows: tl.tensor,
+    accepted_lens: tl.tensor,
+    token_ids: tl.tensor,
+    values: tl.tensor,
+    ranks: tl.tensor,
+    results: tl.tensor,
+    result_stride: tl.constexpr,
+    kept_words: tl.tensor,
+    kept_floats: tl.tensor,
+    kept_stride: tl.constexpr,
+    columns: tl.constexpr,
+    width: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i, column = tl.program_id(0), tl.arange(0, BLOCK)
+    count = tl.where(tl.load(live_rows + i) >= 0, tl.load(accepted_lens + i), 0)
+    delivered = tl.load(results + i * result_stride + _COUNT)
+    for j in range(width):
+        source, used = i * width + j, (j < count) & (column < columns)
+        entry = i * kept_stride + (delivered + j) * (2 * columns + 1)
+        ids = tl.load(token_ids + source * columns + column, mask=used)
+        scores = tl.load(values + source * columns + column, mask=used)
+        tl.store(kept_words + entry + column, ids, mask=used)
+        tl.store(kept_floats + entry + columns + column, scores, mask=used)
+        tl.store(
+            kept_words + entry + 2 * columns, tl.load(ranks + source), mask=j < count
+        )
+
+
 def prepare(rows: int, args: buffers.PrepareArgs) -> None:
     block = triton.next_power_of_2(args.width)
     _prepare_kernel[(rows,)](*args, BLOCK=block, num_warps=1)
@@ -205,3 +241,8 @@ def publish(rows: int, args: buffers.PublishArgs) -> None:
 def measure_ngram(rows: int, args: buffers.NgramArgs) -> None:
     block = triton.next_power_of_2(args.num_scores)
     _measure_ngram_kernel[(rows,)](*args, BLOCK=block, num_warps=1)
+
+
+def keep_logprobs(rows: int, args: buffers.LogprobArgs) -> None:
+    block = triton.next_power_of_2(args.columns)
+    _keep_logprobs_kernel[(rows,)](*args, BLOCK=block, num_warps=1)

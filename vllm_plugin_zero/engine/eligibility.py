@@ -7,7 +7,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.setup import SCHEDULER
-from vllm_plugin_zero.executor.shapes import max_burst_rows
+from vllm_plugin_zero.executor.shapes import MAX_LOGPROBS, max_burst_rows
 
 
 def first_reason(checks: Mapping[str, object]) -> str | None:
@@ -83,17 +83,10 @@ def request_blocker(request: Request) -> str | None:
     return first_reason(
         {
             "structured output": request.use_structured_output,
-            "logprobs": params.num_logprobs is not None,
-            "penalties": (
-                params.presence_penalty
-                or params.frequency_penalty
-                or params.repetition_penalty != 1
+            f"more than {MAX_LOGPROBS} logprobs": (
+                not 0 <= (params.logprobs or 0) <= MAX_LOGPROBS
             ),
-            "min_p": params.min_p,
-            "min_tokens": params.min_tokens,
-            "logit_bias": params.logit_bias,
-            "allowed_token_ids": params.allowed_token_ids,
-            "bad_words": params.bad_words_token_ids,
+            "logprob_token_ids": params.logprob_token_ids,
             "thinking budget": params.thinking_token_budget is not None,
             "streaming input": request.resumable,
         }

@@ -1,16 +1,18 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
 from importlib.metadata import version
+from itertools import accumulate, chain
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.parallel_state import is_global_first_rank
+from vllm.distributed.parallel_state import get_tp_group, is_global_first_rank
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput
+from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.penalties import use_penalty
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_plugin_zero.config import Switches, ZeroConfig
@@ -36,7 +38,10 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
         self._request_ids, self._burst = request_ids, burst
 
     def get_output(self) -> BurstOutput:
-        updates, timing, log = self._burst.result()
+        updates, timing, log, logprobs = self._burst.result()
+        if logprobs is not None:
+            starts = accumulate((len(update.tokens) for update in updates), initial=0)
+            logprobs = LogprobsLists(*logprobs, list(starts))
         return BurstOutput(
             req_ids=self._request_ids,
             sampled_token_ids=[update.tokens for update in updates],
@@ -44,6 +49,7 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
             seconds=timing.busy,
             idle_seconds=timing.idle_before,
             log=log,
+            logprobs=logprobs,
         )
 
     def get_kv_connector_output(self) -> None:
@@ -58,6 +64,7 @@ class ZeroModelRunner(GPUModelRunner):
         self.executor: ZeroOverheadExecutor | None = None
         self.blocker: str | None = None  # Why there is no executor, if one was wanted.
         self.stats = Stats()
+        self._recorded_addresses: list[int] = []
         self._pending: PendingBurstOutput | None = None
 
     @torch.inference_mode()
@@ -82,10 +89,16 @@ class ZeroModelRunner(GPUModelRunner):
             executor.warm_up()
         except Exception:
             logger.warning("Could not record a round.", exc_info=True)
-            executor.shutdown()
             self.blocker = "recording failed"
+        # A worker that burst while another did not would hang in a collective.
+        if (group := get_tp_group()).world_size > 1:
+            blockers: list[str | None] = [None] * group.world_size
+            torch.distributed.all_gather_object(blockers, self.blocker, group.cpu_group)
+            self.blocker = next(filter(None, blockers), None)
+        if self.blocker is None:
+            self.executor, self._recorded_addresses = executor, self._weight_addresses()
         else:
-            self.executor = executor
+            executor.shutdown()
 
     def finish_start_up(self) -> None:
         """Forget the warm-up's steps, and say what is active."""
@@ -152,6 +165,14 @@ class ZeroModelRunner(GPUModelRunner):
             top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
             top_p=params.top_p,
             seed=int(states.seeds.np[row]),  # vLLM draws one if the user gave none.
+            min_tokens=params.min_tokens,
+            has_options=bool(
+                params.min_p
+                or use_penalty(params)
+                or self.sampler.logits_processors[0].use_logit_bias[row]
+                or params.bad_words_token_ids
+            ),
+            num_logprobs=params.logprobs,
         )
 
     @torch.inference_mode()
@@ -210,6 +231,18 @@ class ZeroModelRunner(GPUModelRunner):
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         self.zero_device.fence()
         super().reload_weights(*args, **kwargs)
+
+    def on_target_weights_replaced(self) -> None:
+        super().on_target_weights_replaced()
+        # vLLM reloads in place, for the sake of its own graphs. Trust, but check.
+        if self.executor and self._weight_addresses() != self._recorded_addresses:
+            logger.warning("The weights have moved, so the recorded rounds are dropped.")
+            self.executor.discard_recordings()
+            self._recorded_addresses = self._weight_addresses()
+
+    def _weight_addresses(self) -> list[int]:
+        models = filter(None, (self.model, self.get_draft_model()))
+        return [t.data_ptr() for m in models for t in chain(m.parameters(), m.buffers())]
 
     def shutdown(self) -> None:
         if self.executor is not None:

@@ -4,14 +4,12 @@ from typing import NamedTuple
 
 import torch
 from vllm.forward_context import set_forward_context
-from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.sample import gumbel
-from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
 from vllm_plugin_zero.engine.attention import StaticAttention, map_block_tables
-from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors
+from vllm_plugin_zero.engine.sampling import RoundSampler
+from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Verdict
 from vllm_plugin_zero.executor.queries import QueryManager
 from vllm_plugin_zero.executor.shapes import RoundShape
 
@@ -36,17 +34,16 @@ class VllmTarget:
             last_sampled=states.last_sampled_tokens,
             token_ids=states.all_token_ids.gpu,
             draft_tokens=states.draft_tokens,
+            token_counts=runner.sampler.penalties_state.output_bin_counts,
         )
         self.inputs = ModelInputs(*(getattr(buffers, f) for f in ModelInputs._fields))
         self._attention = StaticAttention(runner, buffers, runner.attn_groups)
-        self._ones = torch.ones_like(buffers.seq_lens)
-        # For each shape, every scored token's place within its row.
-        self._steps: dict[RoundShape, torch.Tensor] = {}
+        self._sampler = RoundSampler(runner)
+        self.num_logprobs = self._sampler.num_logprobs
 
     def plan(self, shape: RoundShape) -> None:
         self._attention.plan(shape.rows, shape.width)
-        steps = torch.arange(shape.width, dtype=torch.int32, device=self._runner.device)
-        self._steps[shape] = steps.repeat(shape.rows)
+        self._sampler.plan(shape)
 
     def load_batch(self, members: torch.Tensor, shape: RoundShape) -> None:
         tables = self._runner.block_tables
@@ -54,6 +51,7 @@ class VllmTarget:
             members, shape.rows, num_computed_tokens=self.requests.num_computed
         )
         map_block_tables(tables, self._runner.attn_groups, shape.rows)
+        self._sampler.load_batch(shape)
 
     def score(self, batch: Batch, shape: RoundShape) -> torch.Tensor:
         runner, inputs, tokens = self._runner, self.inputs, shape.tokens
@@ -83,38 +81,5 @@ class VllmTarget:
 
     def verify(
         self, logits: torch.Tensor, batch: Batch, queries: QueryManager, shape: RoundShape
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        # vLLM's Sampler branches on host arrays, so its kernels are called directly.
-        runner, rows = self._runner, batch.token_rows[: shape.tokens]
-        positions = self.inputs.positions[: shape.tokens]
-        if shape.filtered:
-            logits = logits.float()
-            gumbel.apply_temperature(logits, rows, queries.temperature)
-            logits = apply_top_k_top_p(logits, queries.top_k[rows], queries.top_p[rows])
-        if shape.drafts:
-            return rejection_sample(
-                logits,
-                runner.speculator.draft_logits,
-                batch.candidates[: shape.tokens],
-                self.inputs.query_start_loc[: shape.rows + 1],
-                positions,
-                batch.rows[: shape.rows],
-                rows,
-                self._steps[shape],
-                queries.temperature,
-                queries.seeds,
-                runner.num_speculative_steps,
-                use_fp64=runner.sampler.use_fp64_gumbel,
-                skip_masked_vocab_blocks=shape.filtered,
-            )
-        sampled = gumbel.gumbel_sample(
-            logits,
-            rows,
-            queries.temperature,
-            queries.seeds,
-            positions,
-            apply_temperature=not shape.filtered,
-            is_drafting=False,
-            use_fp64=runner.sampler.use_fp64_gumbel,
-        )
-        return sampled.view(-1, 1), self._ones[: shape.rows]
+    ) -> Verdict:
+        return self._sampler.verify(logits, batch, queries, shape)

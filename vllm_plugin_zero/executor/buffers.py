@@ -17,6 +17,7 @@ class RequestTensors(NamedTuple):
     last_sampled: torch.Tensor  # [rows, 1] int64
     token_ids: torch.Tensor  # [rows, max_model_len] int32
     draft_tokens: torch.Tensor  # [rows, K] int64
+    token_counts: torch.Tensor  # [rows, vocabulary] int32, of the output
 
 
 class ModelInputs(NamedTuple):
@@ -56,6 +57,20 @@ class Batch(NamedTuple):
             candidates=zeros(rows * width, torch.int32),
             num_rejected=zeros(rows, torch.int32),
         )
+
+
+class Logprobs(NamedTuple):
+    """For each scored token: the chosen id, then the most likely ones."""
+
+    token_ids: torch.Tensor  # [tokens, columns]
+    values: torch.Tensor  # [tokens, columns]
+    ranks: torch.Tensor  # [tokens], of the chosen id
+
+
+class Verdict(NamedTuple):
+    token_ids: torch.Tensor  # [batch, width]: the accepted drafts, then a sampled token.
+    lens: torch.Tensor  # [batch]
+    logprobs: Logprobs | None
 
 
 class PrepareArgs(NamedTuple):
@@ -99,6 +114,7 @@ class CommitArgs(NamedTuple):
     proposal_lens: torch.Tensor
     stops: torch.Tensor
     prompt_len: torch.Tensor
+    min_length: torch.Tensor
     length_limit: torch.Tensor
     done: torch.Tensor
     num_computed: torch.Tensor
@@ -106,6 +122,8 @@ class CommitArgs(NamedTuple):
     last_sampled: torch.Tensor
     token_ids: torch.Tensor
     token_stride: int
+    token_counts: torch.Tensor
+    vocab_size: int
     results: torch.Tensor
     result_stride: int
     log_column: int
@@ -142,3 +160,24 @@ class NgramArgs(NamedTuple):
     lens: torch.Tensor
     num_scores: int
     radix: int
+
+
+class LogprobArgs(NamedTuple):
+    """Parameters of each device's `keep_logprobs` kernel, which precedes `commit`.
+
+    For each accepted token it appends to the burst's logprobs `columns` ids, as
+    many values, and a rank. `kept_words` and `kept_floats` are the same memory.
+    """
+
+    live_rows: torch.Tensor
+    accepted_lens: torch.Tensor
+    token_ids: torch.Tensor
+    values: torch.Tensor
+    ranks: torch.Tensor
+    results: torch.Tensor
+    result_stride: int
+    kept_words: torch.Tensor
+    kept_floats: torch.Tensor
+    kept_stride: int
+    columns: int
+    width: int

@@ -18,6 +18,19 @@ class BurstResult(NamedTuple):
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.
     log: np.ndarray | None
+    # If a query asked: ids, values and ranks of all returned tokens, query by query.
+    logprobs: tuple[np.ndarray, np.ndarray, np.ndarray] | None
+
+
+def unpack_logprobs(
+    kept: np.ndarray, updates: list[QueryUpdate], wanted: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Copy out what `keep_logprobs` wrote, cut to `wanted` alternatives."""
+    counts = np.array([len(update.tokens) for update in updates])
+    entries = kept[: len(updates)][np.arange(kept.shape[1]) < counts[:, None]]
+    columns = kept.shape[2] // 2
+    values = entries[:, columns : columns + wanted + 1].view(np.float32)
+    return entries[:, : wanted + 1], values, entries[:, -1]
 
 
 class Burst:
@@ -41,6 +54,7 @@ class HostSlot:
 
     members: torch.Tensor
     results: torch.Tensor
+    logprobs: torch.Tensor
     burst: Burst | None = None
 
     def drain(self) -> None:

@@ -9,6 +9,7 @@ import torch
 
 from vllm_plugin_zero.executor.buffers import (
     CommitArgs,
+    LogprobArgs,
     NgramArgs,
     PrepareArgs,
     PublishArgs,
@@ -41,7 +42,7 @@ class Device(Protocol):
         """Host memory that copies to and from the device without blocking."""
 
     def recording(self) -> AbstractContextManager[Any]:
-        """The context in which `record` may be called."""
+        """The context in which rounds are recorded at start-up."""
 
     def record(self, function: Callable[[], None]) -> Replay:
         """Record what `function` launches, without running it."""
@@ -66,6 +67,8 @@ class Device(Protocol):
     def publish(self, rows: int, args: PublishArgs) -> None: ...
 
     def measure_ngram(self, rows: int, args: NgramArgs) -> None: ...
+
+    def keep_logprobs(self, rows: int, args: LogprobArgs) -> None: ...
 
 
 def zero_overhead_stream(device: torch.device | str) -> Any:

@@ -16,12 +16,17 @@ from vllm_plugin_zero.executor.buffers import (
     PROPOSED,
     Batch,
 )
-from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot
+from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot, unpack_logprobs
 from vllm_plugin_zero.executor.device import Device, Replay, Wait
 from vllm_plugin_zero.executor.models import Drafter, Target
 from vllm_plugin_zero.executor.queries import QueryInfo, QueryManager
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.shapes import RoundShape, draft_counts, max_burst_rows
+from vllm_plugin_zero.executor.shapes import (
+    RoundShape,
+    Sampling,
+    draft_counts,
+    max_burst_rows,
+)
 from vllm_plugin_zero.executor.state_machine import ZeroOverheadSpecContext
 from vllm_plugin_zero.executor.stats import Stats
 
@@ -47,6 +52,8 @@ class ZeroOverheadExecutor:
         batch = Batch.allocate(rows, drafts + 1, device.torch_device)
         log_column = HEADER + rounds * (drafts + 1)
         results = batch.num_rejected.new_zeros(rows, log_column + rounds * LOG_WIDTH)
+        entry = 2 * (target.num_logprobs + 1) + 1
+        logprobs = results.new_zeros(rows, rounds * (drafts + 1), entry)
         self.round = Round(
             device,
             target,
@@ -56,12 +63,15 @@ class ZeroOverheadExecutor:
             batch,
             results,
             log_column,
+            logprobs,
         )
         self._replays: dict[RoundShape, Replay] = {}
+        pinned = device.host_buffer
         self._slots = deque(
-            HostSlot(device.host_buffer(batch.members), device.host_buffer(results))
+            HostSlot(pinned(batch.members), pinned(results), pinned(logprobs))
             for _ in range(max(bursts_in_flight, 2))
         )
+        self._records = not config.enforce_eager
         self._follows_burst = False
         self._helper = None
         if not config.switches.no_thread:
@@ -72,10 +82,10 @@ class ZeroOverheadExecutor:
         lazy = self.device.records_on_demand
         # Largest first, so that smaller rounds reuse its scratch memory.
         shapes = [
-            RoundShape(rows, drafts, filtered)
-            for rows in (self._buckets[:2] if lazy else self._buckets)[::-1]
+            RoundShape(rows, drafts, sampling)
+            for rows in (self._buckets[:1] if lazy else self._buckets[::-1])
             for drafts in draft_counts(self.context.num_speculative_tokens)
-            for filtered in (True, False)
+            for sampling in reversed(Sampling)
         ]
         self.context.follow_prefill()
         with self.device.recording():
@@ -91,12 +101,11 @@ class ZeroOverheadExecutor:
         shape = RoundShape(
             rows=self._buckets[bisect_left(self._buckets, len(infos))],
             drafts=drafts,
-            filtered=any(info.query.needs_filter(drafts) for info in infos),
+            sampling=max(info.query.sampling(drafts) for info in infos),
         )
         if shape not in self._replays:
             self._plan(shape)
-            with self.device.recording():
-                self._record(shape)
+            self._record(shape)
 
         self._slots.rotate()
         slot = self._slots[0]
@@ -115,6 +124,9 @@ class ZeroOverheadExecutor:
         def work() -> None:
             self._replays[shape](rounds)
             slot.results[: shape.rows].copy_(results, non_blocking=True)
+            if shape.sampling == Sampling.FULL:
+                kept = self.round.logprobs[: len(infos)]
+                slot.logprobs[: len(infos)].copy_(kept, non_blocking=True)
 
         wait = self.device.submit(work, self._follows_burst)
         self._follows_burst = True
@@ -133,6 +145,12 @@ class ZeroOverheadExecutor:
         for slot in self._slots:
             slot.drain()
 
+    def discard_recordings(self) -> None:
+        """For when memory that they point at has moved."""
+        self.drain()
+        self._replays.clear()
+        self._records &= self.device.records_on_demand
+
     def shutdown(self) -> None:
         if self._helper is not None:
             self._helper.shutdown()
@@ -145,7 +163,7 @@ class ZeroOverheadExecutor:
 
     def _record(self, shape: RoundShape) -> None:
         run = partial(self.round.run, shape)
-        if self.config.enforce_eager:
+        if not self._records:
 
             def replay(rounds: int) -> None:
                 for _ in range(rounds):
@@ -175,6 +193,9 @@ class ZeroOverheadExecutor:
         if self.round.drafter is not None:
             log = results[:, self.round.log_column :].reshape(len(infos), -1, LOG_WIDTH)
             log = log[:, :rounds].copy()
+        logprobs = None
+        if wanted := [n for info in infos if (n := info.query.num_logprobs) is not None]:
+            logprobs = unpack_logprobs(slot.logprobs.numpy(), updates, max(wanted))
 
         stats = self.stats
         with stats.lock:
@@ -188,4 +209,4 @@ class ZeroOverheadExecutor:
                 proposed = log[..., PROPOSED]
                 stats.proposed += int(proposed.sum())
                 stats.accepted += int(np.minimum(log[..., ACCEPTED], proposed).sum())
-        return BurstResult(updates, timing, log)
+        return BurstResult(updates, timing, log, logprobs)

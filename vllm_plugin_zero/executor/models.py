@@ -4,7 +4,7 @@ from typing import Protocol
 
 import torch
 
-from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors
+from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Verdict
 from vllm_plugin_zero.executor.queries import QueryManager
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.state_machine import ZeroOverheadSpecContext
@@ -14,6 +14,7 @@ class Target(Protocol):
     """The served model. `score` and `verify` are recorded: no host reads."""
 
     vocab_size: int
+    num_logprobs: int
     requests: RequestTensors
     inputs: ModelInputs
 
@@ -28,8 +29,8 @@ class Target(Protocol):
 
     def verify(
         self, logits: torch.Tensor, batch: Batch, queries: QueryManager, shape: RoundShape
-    ) -> tuple[torch.Tensor, torch.Tensor]:
-        """Each row's accepted drafts plus one sampled token, and their number."""
+    ) -> Verdict:
+        """Process the logits, check the drafts against them, and sample."""
 
 
 class Drafter(Protocol):

@@ -10,6 +10,7 @@ import torch
 
 from vllm_plugin_zero.executor.buffers import COUNT, DONE, HEADER, POSITION, ROUNDS
 from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.shapes import Sampling
 from vllm_plugin_zero.stop_sequences import MAX_SEQUENCE_LEN, MAX_SEQUENCES
 
 # A row's stop table holds its sequences, then its stop ids as sequences of one,
@@ -32,11 +33,16 @@ class Query:
     top_k: int = 0  # 0 keeps every token.
     top_p: float = 1.0
     seed: int = 0
+    min_tokens: int = 0
+    has_options: bool = False  # Any that only `Sampling.FULL` applies.
+    num_logprobs: int | None = None
 
-    def needs_filter(self, drafts: int) -> bool:
+    def sampling(self, drafts: int) -> Sampling:
+        if self.has_options or self.num_logprobs is not None:
+            return Sampling.FULL
         # The plain sampler divides by the temperature itself; verification does not.
         scaled = drafts > 0 and self.temperature not in (0, 1)
-        return scaled or self.top_k > 0 or self.top_p < 1
+        return Sampling(scaled or self.top_k > 0 or self.top_p < 1)
 
 
 class QueryUpdate(NamedTuple):
@@ -96,6 +102,7 @@ class QueryManager:
 
         self.done = table(0, torch.int32)
         self.prompt_len = table(0, torch.int32)
+        self.min_length = table(0, torch.int32)
         self.length_limit = table(0, torch.int32)
         self.stops = table(-1, torch.int32, MAX_STOPS, MAX_SEQUENCE_LEN)
         self.temperature = table(0, torch.float32)
@@ -128,6 +135,7 @@ class QueryManager:
         for table, values in (
             (self.done, [0] * len(queries)),
             (self.prompt_len, [q.prompt_len for q in queries]),
+            (self.min_length, [q.prompt_len + q.min_tokens for q in queries]),
             (self.length_limit, [q.length_limit for q in queries]),
             (self.stops, _stop_tables(queries)),
             (self.temperature, [q.temperature for q in queries]),

@@ -7,6 +7,8 @@ import torch
 from vllm_plugin_zero.executor.buffers import (
     Batch,
     CommitArgs,
+    LogprobArgs,
+    Logprobs,
     PrepareArgs,
     PublishArgs,
 )
@@ -31,6 +33,7 @@ class Round:
     batch: Batch
     results: torch.Tensor
     log_column: int
+    logprobs: torch.Tensor
 
     def kinds(self, shape: RoundShape) -> list[SpecStepKind]:
         return round_kinds(self.drafter.num_proposals(shape) if self.drafter else 0)
@@ -43,9 +46,11 @@ class Round:
             if kind == SpecStepKind.SCORE_DECODE:
                 self._prepare(shape)
                 logits = self.target.score(batch, shape)
-                accepted = self.target.verify(logits, batch, queries, shape)
-                context.accepted_token_ids, context.accepted_lens = accepted
+                tokens, lens, logprobs = self.target.verify(logits, batch, queries, shape)
+                context.accepted_token_ids, context.accepted_lens = tokens, lens
                 context.accepted_seq_ids = live_rows
+                if logprobs is not None:
+                    self._keep_logprobs(logprobs, shape)
                 self._commit(shape)
             else:
                 assert self.drafter is not None
@@ -86,6 +91,21 @@ class Round:
         )
         self.device.prepare(shape.rows, args)
 
+    def _keep_logprobs(self, logprobs: Logprobs, shape: RoundShape) -> None:
+        args = LogprobArgs(
+            self.context.accepted_seq_ids,
+            self.context.accepted_lens,
+            *logprobs,
+            results=self.results,
+            result_stride=self.results.stride(0),
+            kept_words=self.logprobs,
+            kept_floats=self.logprobs.view(torch.float32),
+            kept_stride=self.logprobs.stride(0),
+            columns=logprobs.values.shape[1],
+            width=shape.width,
+        )
+        self.device.keep_logprobs(shape.rows, args)
+
     def _commit(self, shape: RoundShape) -> None:
         requests, context = self.target.requests, self.context
         args = CommitArgs(
@@ -98,6 +118,7 @@ class Round:
             proposal_lens=context.proposal_lens,
             stops=self.queries.stops,
             prompt_len=self.queries.prompt_len,
+            min_length=self.queries.min_length,
             length_limit=self.queries.length_limit,
             done=self.queries.done,
             num_computed=requests.num_computed,
@@ -105,6 +126,8 @@ class Round:
             last_sampled=requests.last_sampled,
             token_ids=requests.token_ids,
             token_stride=requests.token_ids.stride(0),
+            token_counts=requests.token_counts,
+            vocab_size=requests.token_counts.stride(0),
             results=self.results,
             result_stride=self.results.stride(0),
             log_column=self.log_column,

@@ -1,15 +1,28 @@
 """The shapes that rounds are recorded in. Scheduler and workers share this."""
 
+from enum import IntEnum
 from typing import NamedTuple
 
 # Beyond these the device is the bottleneck, and a recording only costs memory.
 _MAX_ROWS, _MAX_TOKENS = 256, 512
 
 
+# The most alternatives for a token that a round returns; also the OpenAI API's limit.
+MAX_LOGPROBS = 20
+
+
+class Sampling(IntEnum):
+    """The recorded variants. A batch runs the highest that one of its requests needs."""
+
+    PLAIN = 0  # Greedy or temperature.
+    FILTERED = 1  # Also top-k and top-p.
+    FULL = 2  # Also penalties, biases, bans, min-p and logprobs.
+
+
 class RoundShape(NamedTuple):
     rows: int  # The batch, padded to its bucket.
     drafts: int  # Proposed tokens that each row has verified.
-    filtered: bool  # Whether the logits are processed before they are sampled.
+    sampling: Sampling
 
     @property
     def width(self) -> int:

@@ -179,7 +179,9 @@ def _host_wait(steps: Sequence[Step]) -> float | None:
 
 
 def _requests(index: int, call: Call, steps: Sequence[Step]) -> list[Columns]:
-    launched, first, last = {}, {}, {}
+    launched: dict[str, float] = {}
+    first: dict[str, float] = {}
+    last: dict[str, float] = {}
     for step in steps:
         for row in step.rows:
             launched.setdefault(row.request_id, step.launched)

@@ -124,15 +124,14 @@ class Metric:
         # Only the worker whose outputs the engine reads has a log.
         now, logged = max(self._ask("take"), key=lambda reply: len(reply[1]))
         after = time.perf_counter()
-        skew = (
-            0 if before <= now <= after else (before + after) / 2 - now
-        )  # Another host.
+        # A worker on another host has another clock.
+        skew = 0 if before <= now <= after else (before + after) / 2 - now
 
         calls, self._unfetched, self._unfetched_tokens = self._unfetched, [], 0
         owners = {name: i for i, call in enumerate(calls) for name in call.lengths}
         steps: list[list[Step]] = [[] for _ in calls]
         for *fields, rows in logged:
-            step = Step(*fields, [Row(*row) for row in rows]).shifted(skew)
+            step = Step._make([*fields, [Row(*row) for row in rows]]).shifted(skew)
             names = (sequence_id(row.request_id) for row in step.rows)
             for owner in {owners[name] for name in names if name in owners}:
                 steps[owner].append(step)

@@ -105,9 +105,10 @@ class Report:
 
     def _title(self) -> str:
         env = self.environment
+        switch = "on" if env["zero_overhead"] else "off"
         title = (
             f"{env['model']} ({env['weight dtype']}, tp {env['tp']}, dp {env['dp']}) on "
-            f"{env['device']}, VLLM_ZERO_OVERHEAD {'on' if env['zero_overhead'] else 'off'}."
+            f"{env['device']}, VLLM_ZERO_OVERHEAD {switch}."
         )
         if peaks := env["peaks"]:
             title += (

@@ -85,6 +85,7 @@ def commit(
     proposal_lens: Pointer,
     stops: Pointer,
     prompt_len: Pointer,
+    min_length: Pointer,
     length_limit: Pointer,
     done: Pointer,
     num_computed: Pointer,
@@ -92,6 +93,8 @@ def commit(
     last_sampled: Pointer,
     token_ids: Pointer,
     token_stride: int,
+    token_counts: Pointer,
+    vocab_size: int,
     results: Pointer,
     result_stride: int,
     log_column: int,
@@ -112,10 +115,12 @@ def commit(
             token = accepted[i * accepted_stride + kept]
             history[length] = result[HEADER + result[COUNT] + kept] = token
             last_sampled[row] = token
+            token_counts[row * vocab_size + token] += 1
             length, kept = length + 1, kept + 1
-            finished = length >= length_limit[row] or _ends_in_stop(
-                row_stops, at(history, length - 1), length - prompt_len[row]
-            )
+            finished = length >= length_limit[row]
+            if length > min_length[row]:
+                last = at(history, length - 1)
+                finished |= _ends_in_stop(row_stops, last, length - prompt_len[row])
         total_len[row], done[row] = length, finished
         num_computed[row] += kept
 
@@ -170,3 +175,30 @@ def measure_ngram(
         if best > 0 and live_rows[i] >= 0:
             length, position = divmod(best - 1, radix)
             lens[i] = total_len[live_rows[i]] - position - length
+
+
+@kernel
+def keep_logprobs(
+    start: int,
+    stop: int,
+    live_rows: Pointer,
+    accepted_lens: Pointer,
+    token_ids: Pointer,
+    values: Pointer,
+    ranks: Pointer,
+    results: Pointer,
+    result_stride: int,
+    kept_words: Pointer,
+    kept_floats: Pointer,
+    kept_stride: int,
+    columns: int,
+    width: int,
+) -> None:
+    for i in range(start, stop):
+        for j in range(accepted_lens[i] if live_rows[i] >= 0 else 0):
+            source, token = i * width + j, results[i * result_stride + COUNT] + j
+            entry = i * kept_stride + token * (2 * columns + 1)
+            for column in range(columns):
+                kept_words[entry + column] = token_ids[source * columns + column]
+                kept_floats[entry + columns + column] = values[source * columns + column]
+            kept_words[entry + 2 * columns] = ranks[source]

@@ -23,7 +23,10 @@ class _TritonLauncher:
             )
         self._ours, self._arg_names = ours, arg_names
 
-    def __getitem__(self, grid: tuple[int, ...]) -> Callable[..., None]:
+    def __getitem__(self, grid: Any) -> Callable[..., None]:
+        if callable(grid):  # It asks for a block size, which only shapes later axes.
+            grid = grid({"BLOCK_SIZE": 1})
+
         def launch(*args: Any, **kwargs: Any) -> None:
             kwargs.update(zip(self._arg_names, args, strict=False), grid_rows=grid[-1])
             self._ours[grid[0]](*(kwargs[p] for p in self._ours.parameters))

@@ -1,5 +1,7 @@
 """vLLM's speculators as drafters. Their state is shared with stock steps."""
 
+from collections.abc import Callable
+
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.eagle.speculator import EagleSpeculator
 from vllm.v1.worker.gpu.spec_decode.mtp.speculator import MTPSpeculator
@@ -17,7 +19,7 @@ from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.executor.models import Drafter
 
 # By exact type: a subclass may do host work that a recording would miss.
-_DRAFTERS = {
+_DRAFTERS: dict[type, Callable[..., Drafter]] = {
     NgramGPUSpeculator: NgramDrafter,
     SuffixSpeculator: SuffixDrafter,
     StandaloneARSpeculator: DraftModelDrafter,

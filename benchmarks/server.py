@@ -1,0 +1,86 @@
+"""`vllm serve` on loopback, as a user starts it."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import openai
+import psutil
+from prometheus_client.parser import text_string_to_metric_families
+
+
+class Server:
+    def __init__(self, model: str, pid: int, port: int, log: Path) -> None:
+        self.model, self.pid, self.log = model, pid, log
+        self.url = f"http://127.0.0.1:{port}"
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="-", max_retries=0)
+
+    def fetch(self, path: str, post: bytes | None = None) -> str:
+        headers = {"Content-Type": "application/json"}
+        request = urllib.request.Request(self.url + path, post, headers)
+        with urllib.request.urlopen(request, timeout=60) as response:
+            return response.read().decode()
+
+    def greedy(self, prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+        body = {"prompt": prompts, "max_tokens": max_tokens, "temperature": 0}
+        body |= {"ignore_eos": True, "return_token_ids": True}
+        reply = json.loads(self.fetch("/v1/completions", json.dumps(body).encode()))
+        return [choice["token_ids"] for choice in reply["choices"]]
+
+    def stats(self) -> dict[str, Any]:
+        reply = self.fetch("/collective_rpc", b'{"method": "zero_stats"}')
+        return json.loads(reply)["results"][0]
+
+    def metric(self, name: str, **labels: str) -> float:
+        return sum(
+            sample.value
+            for family in text_string_to_metric_families(self.fetch("/metrics"))
+            for sample in family.samples
+            if sample.name == name and labels.items() <= sample.labels.items()
+        )
+
+    def processes(self) -> list[psutil.Process]:
+        parent = psutil.Process(self.pid)
+        return [parent, *parent.children(recursive=True)]
+
+
+@contextmanager
+def serve(model: str, folder: Path, *arguments: str, **env: str) -> Iterator[Server]:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    log = folder / f"server-{port}.log"
+    # Development mode opens the route that `stats` uses.
+    fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *arguments]
+    command += ["--host", "127.0.0.1", "--port", str(port)]
+    with log.open("w") as output:
+        process = subprocess.Popen(
+            command,
+            env=os.environ | fixed | env,
+            stdout=output,
+            stderr=output,
+            process_group=0,
+        )
+    server, deadline = Server(model, process.pid, port, log), time.monotonic() + 400
+    try:
+        while "Application startup complete" not in log.read_text():
+            if process.poll() is not None or time.monotonic() > deadline:
+                raise RuntimeError(f"the server did not start:\n{log.read_text()}")
+            time.sleep(0.3)
+        yield server
+    finally:
+        with suppress(psutil.NoSuchProcess):
+            family = server.processes()
+            process.terminate()
+            for straggler in psutil.wait_procs(family, timeout=30)[1]:
+                straggler.kill()
+        process.wait()

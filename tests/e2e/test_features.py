@@ -1,0 +1,205 @@
+"""The tables in docs/features.md say what really happens."""
+
+import json
+import random
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+from vllm.ray.ray_env import get_env_vars_to_copy
+from vllm.sampling_params import StructuredOutputsParams
+
+from benchmarks.server import serve
+from tests import models
+from tests.e2e.options import OPTIONS, assert_same_output, random_request
+from tests.engines import Answer, Engine, greedy
+from vllm_plugin_zero.config import SWITCH_VARIABLES
+
+PAGE = Path(__file__).parents[2] / "docs" / "features.md"
+OUTCOME = "(burst|stock step|refused)"
+CLAIMS = {
+    feature: cuda if current_platform.is_cuda() else cpu
+    for feature, cuda, cpu in re.findall(
+        rf"^\| (.+) \| {OUTCOME} \| {OUTCOME} \|$", PAGE.read_text(), re.M
+    )
+}
+PROMPTS = models.random_prompts([4, 9])
+# No telemetry, which is also what probes for a cloud, and no address but 127.0.0.1.
+RAY_ON_LOOPBACK = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+REQUESTS = {
+    "More than 20 logprobs": {"logprobs": 21},
+    "`logprob_token_ids`": {"logprob_token_ids": [7]},
+    "Structured output": {
+        "structured_outputs": StructuredOutputsParams(regex="[a-f]{9}"),
+        "ignore_eos": False,
+    },
+}
+
+
+def outcome(stats):
+    return "burst" if stats["burst_tokens"] else "stock step"
+
+
+@pytest.fixture(scope="module")
+def pair(llama):
+    with (
+        Engine(llama, max_logprobs=21) as zero,
+        Engine(llama, on=False, max_logprobs=21) as stock,
+    ):
+        yield zero, stock
+
+
+def request_outcome(feature, pair):
+    if feature in REQUESTS:
+        prompt, params = PROMPTS[0], greedy(12, **REQUESTS[feature])
+    else:
+        # Every drawn request has a seed, and top-k comes with a temperature.
+        names = set(re.findall(r"`(\w+)`", feature)) - {"temperature", "seed"}
+        prompt, params = random_request(random.Random(3), sorted(names))
+    assert_same_output(*(e.outputs([prompt], params)[0] for e in pair), feature)
+    stats = pair[0].stats
+    assert bool(stats["fallbacks"]) != bool(stats["burst_tokens"])
+    return outcome(stats)
+
+
+def decode(engine):
+    return engine.generate(PROMPTS, greedy(20))
+
+
+def off_and_on(model, run=decode, **options):
+    answers = []
+    for on in (False, True):
+        with Engine(model, on=on, **options) as engine, engine.counting():
+            answers.append(run(engine))
+    assert answers[0] == answers[1]
+    return outcome(engine.stats)
+
+
+def served(*arguments):
+    """Several workers need processes of their own, so they get a server."""
+
+    def probe(llama, folder):
+        if current_platform.is_cuda() and torch.cuda.device_count() < 2:
+            pytest.skip("needs two GPUs")
+        with Engine(llama, on=False) as engine:
+            expected = [answer.tokens for answer in decode(engine)]
+        common = "--dtype", "float32", "--gpu-memory-utilization", "0.2"
+        with serve(llama, folder, *common, *arguments, **RAY_ON_LOOPBACK) as s:
+            assert s.greedy(PROMPTS, 20) == expected
+            bursts = s.metric("vllm:zero_bursts_total")
+        return "burst" if bursts else "stock step"
+
+    return probe
+
+
+def ray(llama, folder):
+    if current_platform.is_cuda():
+        return served("--distributed-executor-backend", "ray")(llama, folder)
+    return off_and_on(llama, distributed_executor_backend="ray")
+
+
+def sleep(llama, folder):
+    def run(engine):
+        before = decode(engine)
+        engine.llm.sleep()
+        engine.llm.wake_up()
+        assert decode(engine) == before
+        return before
+
+    return off_and_on(llama, run, enable_sleep_mode=True)
+
+
+def lora(llama, folder):
+    name, shape = "base_model.model.model.layers.0.self_attn.q_proj", (8, models.HIDDEN)
+    torch.manual_seed(0)
+    weights = {
+        f"{name}.lora_A.weight": torch.randn(shape),
+        f"{name}.lora_B.weight": torch.randn(shape[::-1]),
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+
+    def run(engine):
+        plain, adapted = (
+            Answer.of(engine.llm.generate("hi", greedy(9), lora_request=r)[0].outputs[0])
+            for r in (None, LoRARequest("adapter", 1, str(folder)))
+        )
+        assert plain != adapted
+        return adapted
+
+    return off_and_on(llama, run, enable_lora=True, dtype="bfloat16")
+
+
+def multimodal(llama, folder):
+    def run(engine):
+        [output] = engine.llm.generate(models.image_prompt(), greedy(9))
+        return Answer.of(output.outputs[0])
+
+    return off_and_on(models.save_vision_model(folder), run)
+
+
+def pooling(llama, folder):
+    return off_and_on(
+        llama, lambda e: e.llm.embed("hello")[0].outputs.embedding, runner="pooling"
+    )
+
+
+def kv_connector(llama, folder):
+    config = {
+        "kv_connector": "ExampleConnector",
+        "kv_role": "kv_both",
+        "kv_connector_extra_config": {"shared_storage_path": str(folder)},
+    }
+    return off_and_on(llama, kv_transfer_config=config)
+
+
+def architecture(model_type, **shape):
+    return lambda llama, folder: off_and_on(
+        models.save_model(folder, model_type, **shape), dtype="bfloat16"
+    )
+
+
+ENGINES = {
+    "Tensor parallelism": served("--tensor-parallel-size", "2"),
+    "Data parallelism": served("--data-parallel-size", "2", "--api-server-count", "1"),
+    "Pipeline parallelism": served("--pipeline-parallel-size", "2"),
+    "Ray executor": ray,
+    "Sleep mode": sleep,
+    "Mixture of experts": architecture("mixtral", intermediate_size=128),
+    "Hybrid models": architecture("lfm2", layer_types=["conv", "full_attention"]),
+    "Quantisation": lambda llama, folder: off_and_on(
+        llama, quantization="fp8_per_tensor", dtype="bfloat16"
+    ),
+    "LoRA": lora,
+    "Multimodal input": multimodal,
+    "Pooling": pooling,
+    "KV connectors": kv_connector,
+}
+
+
+def test_ray_copies_the_switches_to_its_workers(pair):
+    assert get_env_vars_to_copy() >= SWITCH_VARIABLES.keys()
+
+
+def test_the_tables_are_complete():
+    assert CLAIMS.keys() >= ENGINES.keys() | REQUESTS.keys()
+    assert all(f"`{name}`" in "".join(CLAIMS) for name in OPTIONS)
+
+
+@pytest.mark.parametrize("feature", CLAIMS)
+def test_the_claim(feature, pair, llama, tmp_path):
+    if feature not in ENGINES:
+        assert request_outcome(feature, pair) == CLAIMS[feature]
+    elif CLAIMS[feature] == "refused":
+        with pytest.raises(ValueError, match=r"cannot run on .* CPU|Sleep mode is not"):
+            ENGINES[feature](llama, tmp_path)
+    else:
+        assert ENGINES[feature](llama, tmp_path) == CLAIMS[feature]

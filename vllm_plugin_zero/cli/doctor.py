@@ -1,0 +1,106 @@
+"""`vllm-zero doctor`: would the plugin work here, and if not, why?"""
+
+import argparse
+import platform
+from collections.abc import Iterator
+from importlib import import_module
+from importlib.metadata import entry_points, version
+from typing import Any
+
+from vllm_plugin_zero import startup
+from vllm_plugin_zero.cli import contract
+from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
+from vllm_plugin_zero.hijack import list_hijacks
+
+
+class Problem(str):
+    """A line of the report that makes the command fail."""
+
+
+def add_parser(commands: Any) -> None:
+    parser = commands.add_parser(
+        "doctor",
+        help="check the installation",
+        description="Checks versions, platform, switches, patches and the vLLM names "
+        "that the plugin relies on. Exits with 1 on a problem.",
+    )
+    parser.set_defaults(run=run)
+
+
+def run(args: argparse.Namespace, rest: list[str]) -> int:
+    if rest:
+        raise ValueError(f"doctor takes no arguments, but got {' '.join(rest)}")
+    problems = 0
+    for title, check in (
+        ("Versions", _versions),
+        ("Switches", _switches),
+        ("Platform", _platform),
+        ("Other platform plugins", _rivals),
+        # Before any patch changes what vLLM's names stand for.
+        ("vLLM's names and signatures", _contract),
+        ("Patches", _patches),
+    ):
+        lines: list[str] = []
+        try:
+            lines.extend(check())
+        except Exception as error:  # One broken part must not hide the others.
+            lines.append(Problem(f"{type(error).__name__}: {error}"))
+        print(title)
+        for line in lines:
+            problems += isinstance(line, Problem)
+            print(f"  {'PROBLEM: ' * isinstance(line, Problem)}{line}")
+    print(f"\nProblems: {problems or 'none'}")
+    return int(problems > 0)
+
+
+def _versions() -> Iterator[str]:
+    yield f"Python {platform.python_version()}"
+    for name in ("vllm-plugin-zero", "vllm", "torch", "triton", "transformers", "numba"):
+        yield f"{name} {version(name)}"
+    if (problem := startup.version_problem()) is not None:
+        yield Problem(problem)
+
+
+def _switches() -> Iterator[str]:
+    switches = Switches.from_env()
+    for variable, name in SWITCH_VARIABLES.items():
+        yield f"{variable}={getattr(switches, name):g}"
+
+
+def _platform() -> Iterator[str]:
+    from vllm import envs
+    from vllm.platforms import current_platform
+
+    active = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
+    ours, reason = startup.platform_and_reason()
+    if not entry_points(group="vllm.platform_plugins", name="zero"):
+        yield Problem("the plugin is not registered with vLLM; install it with pip")
+    elif envs.VLLM_PLUGINS is not None and "zero" not in envs.VLLM_PLUGINS:
+        yield Problem("VLLM_PLUGINS does not name zero, so vLLM skips the plugin")
+    else:
+        yield f"{active}, because {reason}"
+        if ours is None and Switches.from_env().overhead:
+            yield Problem("VLLM_ZERO_OVERHEAD has no effect on this platform")
+
+
+def _rivals() -> Iterator[str]:
+    if not (rivals := startup.rival_plugins()):
+        yield "none"
+    for name, claims in rivals.items():
+        yield f"{name}: {'claims this machine' if claims else 'steps aside'}"
+
+
+def _contract() -> Iterator[str]:
+    expected = contract.load()
+    problems = [Problem(line) for line in contract.mismatches(expected)]
+    yield f"{len(expected) - len(problems)} of {len(expected)} match"
+    yield from problems
+
+
+def _patches() -> Iterator[str]:
+    try:
+        startup.activate()
+        if startup.platform_and_reason()[0] == startup.CPU_PLATFORM:
+            import_module("vllm_plugin_zero.cpu.worker").install_patches()
+    finally:
+        yield from (f"applied: {hijack}" for hijack in list_hijacks())

@@ -1,0 +1,92 @@
+"""Stand-ins for the kernels behind `logprobs` and `prompt_logprobs`."""
+
+import math
+
+import numpy as np
+
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, scratch
+from vllm_plugin_zero.cpu.kernels.sampling import argmax
+from vllm_plugin_zero.cpu.kernels.simd import exp
+from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, SPECULATORS, replaces_kernel
+
+
+@replaces_kernel(f"{RUNNER}.sample.logprob._topk_log_softmax_kernel")
+def log_softmax(
+    start: int,
+    stop: int,
+    output_ptr: Pointer,
+    logits_ptr: Pointer,
+    logits_stride: int,
+    topk_ids_ptr: Pointer,
+    topk_ids_stride: int,
+    topk: int,
+    vocab_size: int,
+) -> None:
+    weights = scratch(vocab_size, np.float32)
+    for i in range(start, stop):
+        logits = at(logits_ptr, i * logits_stride)
+        peak, mass = load(logits, argmax(logits, vocab_size)), 0.0
+        for token in range(vocab_size):
+            weights[token] = exp(load(logits, token) - peak)
+        for token in range(vocab_size):
+            mass += weights[token]
+        for j in range(topk):
+            logit = load(logits, topk_ids_ptr[i * topk_ids_stride + j])
+            output_ptr[i * topk + j] = logit - peak - math.log(mass)
+
+
+@replaces_kernel(f"{RUNNER}.sample.logprob._ranks_kernel")
+def ranks(
+    start: int,
+    stop: int,
+    output_ptr: Pointer,
+    logits_ptr: Pointer,
+    logits_stride: int,
+    token_ids_ptr: Pointer,
+    vocab_size: int,
+) -> None:
+    for i in range(start, stop):
+        logits, rank = at(logits_ptr, i * logits_stride), 0
+        chosen = load(logits, token_ids_ptr[i])
+        for token in range(vocab_size):
+            rank += load(logits, token) >= chosen
+        output_ptr[i] = rank
+
+
+@replaces_kernel(f"{RUNNER}.sample.prompt_logprob._prompt_logprobs_token_ids_kernel")
+def next_prompt_tokens(
+    start: int,
+    stop: int,
+    prompt_logprobs_token_ids_ptr: Pointer,
+    query_start_loc_ptr: Pointer,
+    idx_mapping_ptr: Pointer,
+    num_computed_tokens_ptr: Pointer,
+    all_token_ids_ptr: Pointer,
+    all_token_ids_stride: int,
+) -> None:
+    for i in range(start, stop):
+        row, first = idx_mapping_ptr[i], query_start_loc_ptr[i]
+        for slot in range(first, query_start_loc_ptr[i + 1]):
+            position = min(
+                num_computed_tokens_ptr[row] + 1 + slot - first, all_token_ids_stride - 1
+            )
+            prompt_logprobs_token_ids_ptr[slot] = all_token_ids_ptr[
+                row * all_token_ids_stride + position
+            ]
+
+
+@replaces_kernel(f"{SPECULATORS}.rejection_sampler._flatten_sampled_kernel")
+def flatten_sampled(
+    start: int,
+    stop: int,
+    flat_sampled_ptr: Pointer,
+    sampled_ptr: Pointer,
+    sampled_stride: int,
+    num_sampled_ptr: Pointer,
+    cu_num_logits_ptr: Pointer,
+) -> None:
+    for i in range(start, stop):
+        for j in range(num_sampled_ptr[i]):
+            flat_sampled_ptr[cu_num_logits_ptr[i] + j] = sampled_ptr[
+                i * sampled_stride + j
+            ]
