@@ -1,7 +1,6 @@
 """`vllm bench serve` with Poisson arrivals, against the switch off and on."""
 
 import io
-import os
 from argparse import Namespace
 from contextlib import redirect_stdout
 from typing import Any
@@ -61,7 +60,6 @@ def compare(args: Namespace, model: str, output_len: int) -> None:
 
 if __name__ == "__main__":
     arguments = common.parse_arguments(__doc__, ["host_bound", "small"], seconds=20)
-    os.environ["VLLM_LOGGING_LEVEL"] = "WARNING"
     if "host_bound" in arguments.only:
         compare(arguments, common.served_host_bound_model(arguments.out), 128)
     if "small" in arguments.only:

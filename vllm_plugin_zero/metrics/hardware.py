@@ -69,6 +69,7 @@ def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
         teraflops, gigabytes = _KNOWN_GPUS[name]
         source = f"NVIDIA's specification of the {name.removeprefix('NVIDIA ')}"
         return {"flops": teraflops * 1e12, "bytes": gigabytes * 1e9, "source": source}
+    product: Callable[..., torch.Tensor]
     if device.type == "cuda":
         product, rows = torch.nn.functional.linear, 4096
     elif device.type == "cpu":
