@@ -5,7 +5,8 @@ of the function's Python, and a host read is an error. So a stale buffer or a
 baked-in branch shows up on the CPU just as it would on a GPU.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -63,16 +64,22 @@ class Recording:
                 step()
 
 
-@torch.compiler.set_stance("force_eager")  # Or Dynamo would trace the recorder.
-def record(function: Callable[[], Any], pool: ScratchPool) -> Recording:
+@contextmanager
+def recording(pool: ScratchPool) -> Iterator[Recording]:
     recorder = _Recorder(pool)
     token = launch.recorder.set(recorder.add_launch)
     try:
-        with _NoHostReads(), recorder:
-            function()
+        # Dynamo would trace the recorder.
+        with torch.compiler.set_stance("force_eager"), _NoHostReads(), recorder:
+            yield recorder.recording
     finally:
         launch.recorder.reset(token)
-    return recorder.recording
+
+
+def record(function: Callable[[], Any], pool: ScratchPool) -> Recording:
+    with recording(pool) as recorded:
+        function()
+    return recorded
 
 
 def opaque_call(function: Callable[..., Any], *tensors: Any) -> None:

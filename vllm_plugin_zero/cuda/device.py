@@ -1,16 +1,18 @@
 """An NVIDIA GPU as the executor sees it."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import graph_capture
+from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
+from vllm.v1.sample.ops import topk_topp_triton
 
 from vllm_plugin_zero.cuda import kernels
-from vllm_plugin_zero.executor.device import Replay, Timing, Wait
+from vllm_plugin_zero.executor.device import Replay, Timing, Wait, zero_overhead_stream
 
 
 class CudaDevice:
@@ -30,6 +32,7 @@ class CudaDevice:
         # its stream, by which some kernels key workspaces that are locked by now.
         self.graph_manager: Any = None
         self._last_end: torch.cuda.Event | None = None
+        self._borrowed: list[Any] = []
 
     def buckets(self, max_rows: int) -> list[int]:
         sizes = [1, 2, 4, *range(8, 64, 8), *range(64, max_rows, 16)]
@@ -38,10 +41,16 @@ class CudaDevice:
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
 
-    def recording(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def recording(self) -> Iterator[None]:
         if self.graph_manager is None:
-            return nullcontext()
-        return graph_capture(self.torch_device, self.graph_manager.capture_stream)
+            yield
+            return
+        capture = graph_capture(self.torch_device, self.graph_manager.capture_stream)
+        # A collection could free a CUDA object in mid-capture, which voids the graph.
+        with freeze_gc_for_cudagraph_capture(), capture as context:
+            yield
+        torch.cuda.current_stream().wait_stream(context.stream)
 
     def record(self, function: Callable[[], None]) -> Replay:
         graph = torch.cuda.CUDAGraph()
@@ -50,6 +59,12 @@ class CudaDevice:
             torch.cuda.graph(graph, pool, stream=torch.cuda.current_stream()),
         ):
             function()
+        # vLLM drops its top-k scratch when it outgrows it, but this graph will not.
+        self._borrowed += [
+            *topk_topp_triton._TRITON_BUFFER_CACHE.values(),
+            *topk_topp_triton._TRITON_TABLE_CACHE.values(),
+            *topk_topp_triton._TRITON_SPLIT_CACHE.values(),
+        ]
 
         def replay(rounds: int) -> None:
             for _ in range(rounds):
@@ -74,7 +89,16 @@ class CudaDevice:
         return wait
 
     def fence(self) -> None:
-        pass  # The dedicated stream is the current one, so all is in order.
+        # All work is on the dedicated stream, and so in order. But the current stream
+        # is the thread's own, and Ray runs steps on a thread that it starts later.
+        if torch.cuda.current_stream() == torch.cuda.default_stream():
+            self.use_dedicated_stream()
+
+    def use_dedicated_stream(self) -> None:
+        """vLLM orders its output copies and KV block reuse by the current stream."""
+        stream = zero_overhead_stream("cuda")
+        stream.wait_stream(torch.cuda.current_stream())
+        torch.cuda.set_stream(stream)
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)  # Or it opens a context on GPU 0.

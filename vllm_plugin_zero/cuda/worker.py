@@ -5,9 +5,14 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.cuda.device import CudaDevice
+from vllm_plugin_zero.engine.eligibility import burst_rows, config_blocker
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
-from vllm_plugin_zero.executor import zero_overhead_stream
+from vllm_plugin_zero.executor.shapes import Sampling, draft_counts
+
+# A logit is held in 16 bits, in float32, and again by the sampler's kernels.
+_BYTES_PER_LOGIT = 10
+_BYTES_PER_GRAPH = 2 << 20
 
 
 class ZeroCudaRunner(ZeroModelRunner):
@@ -17,7 +22,7 @@ class ZeroCudaRunner(ZeroModelRunner):
         """Recording here lets vLLM size the KV cache around our graphs too."""
         used = super().capture_model(profile_only=profile_only)
         if profile_only:  # That KV cache is about to be thrown away.
-            return used
+            return used + self._estimate_round_bytes()
         free = torch.accelerator.get_memory_info()[0]
         self.zero_device.graph_manager = self.cudagraph_manager
         full = self.compilation_config.cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
@@ -25,15 +30,22 @@ class ZeroCudaRunner(ZeroModelRunner):
         torch.accelerator.empty_cache()
         return used + max(free - torch.accelerator.get_memory_info()[0], 0)
 
+    def _estimate_round_bytes(self) -> int:
+        """Activations share the pool of vLLM's graphs, which hold no logits."""
+        if config_blocker(self.vllm_config) is not None:
+            return 0
+        rows, drafts = burst_rows(self.vllm_config), self.num_speculative_steps
+        variants = len(draft_counts(drafts)) * len(Sampling)
+        graphs = len(self.zero_device.buckets(rows)) * variants
+        logits = rows * (drafts + 1) * self.vocab_size
+        return logits * _BYTES_PER_LOGIT + graphs * _BYTES_PER_GRAPH
+
 
 class ZeroCudaWorker(ZeroWorker):
     def _make_model_runner(self) -> ZeroCudaRunner:
-        # vLLM orders its output copies and KV block reuse by the stream that is
-        # current from here on, so bursts on any other would race with them.
-        stream = zero_overhead_stream(self.device)
-        stream.wait_stream(torch.cuda.current_stream(self.device))
-        torch.cuda.set_stream(stream)
-        return ZeroCudaRunner(self.vllm_config, CudaDevice(self.device, self.vllm_config))
+        device = CudaDevice(self.device, self.vllm_config)
+        device.use_dedicated_stream()  # Before the runner notes its main stream.
+        return ZeroCudaRunner(self.vllm_config, device)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         times = super().compile_or_warm_up_model()

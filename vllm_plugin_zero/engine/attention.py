@@ -9,14 +9,25 @@ from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.utils import AttentionGroup
 
+# Builders whose metadata follows the input buffers. vLLM's own flag for that speaks
+# only of a drafter's one-token passes, and subclasses inherit it whatever they add.
+_ANY_WIDTH = {
+    "CpuMetadataBuilder",
+    "FlashAttentionMetadataBuilder",
+    "TritonAttentionMetadataBuilder",
+}
+_ONE_TOKEN = {"FlashInferMetadataBuilder"}
+
 
 def each_group(groups: list[list[AttentionGroup]]) -> Iterator[AttentionGroup]:
     return (group for kv_group in groups for group in kv_group if group.metadata_builders)
 
 
-def attention_blocker(groups: list[list[AttentionGroup]]) -> str | None:
+def attention_blocker(groups: list[list[AttentionGroup]], drafts: int) -> str | None:
+    known = _ANY_WIDTH if drafts else _ANY_WIDTH | _ONE_TOKEN
     for group in each_group(groups):
-        if not group.supports_draft_decode_metadata_update:
+        builder = type(group.get_metadata_builder()).__name__
+        if builder not in known or not group.supports_draft_decode_metadata_update:
             return f"attention backend {group.backend.get_name()}"
     return None
 

@@ -35,6 +35,7 @@ def config_blocker(config: VllmConfig) -> str | None:
             "prompt embeddings": model.enable_prompt_embeds,
             "encoder-decoder model": model.is_encoder_decoder,
             "hybrid model": model.is_hybrid or model.is_attention_free,
+            "reference sliding window": model.rswa_window is not None,
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data-parallel experts": parallel.data_parallel_size > 1 and model.is_moe,
             "context parallelism": (

@@ -135,7 +135,7 @@ class ZeroModelRunner(GPUModelRunner):
                     ),
                 }
             )
-            or attention_blocker(self.attn_groups)
+            or attention_blocker(self.attn_groups, self.num_speculative_steps)
             or drafter_blocker(self)
         )
 

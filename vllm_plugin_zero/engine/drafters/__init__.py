@@ -33,7 +33,8 @@ def drafter_blocker(runner: GPUModelRunner) -> str | None:
         return None
     if type(runner.speculator) not in _DRAFTERS:
         return f"speculative method {runner.speculative_config.method}"
-    return attention_blocker(getattr(runner.speculator, "attn_groups", []))
+    groups = getattr(runner.speculator, "attn_groups", [])
+    return attention_blocker(groups, runner.num_speculative_steps)
 
 
 def make_drafter(
