@@ -19,7 +19,7 @@ from vllm.platforms import current_platform
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
 
 from tests.cuda.late_gpu import Event, gpu
-from tests.cuda.requests import PROMPTS, REQUESTS, ROUNDS
+from tests.cuda.requests import PLAIN, PROMPTS, REQUESTS, ROUNDS
 from tests.engines import Engine, greedy
 from vllm_plugin_zero.cpu import worker as cpu_worker
 from vllm_plugin_zero.cpu.stand_ins import STAND_INS
@@ -194,10 +194,10 @@ def rehearse(model):
     options = {"env": env, "max_num_seqs": 2, "max_model_len": 32}
     results = {}
     with Engine(model, speculative_config=NGRAM, **options) as engine:
-        results["ngram"] = attempt(engine, "greedy")
+        results["ngram"] = attempt(engine, "repetitive")
     with Engine(model, **options) as engine:
         results["backend"] = engine.runner.attn_groups[0][0].backend.get_name()
-        results |= {name: attempt(engine, name) for name in REQUESTS}
+        results |= {name: attempt(engine, name) for name in PLAIN}
         for change, requests in (HARMLESS | FAULTS).items():
             results[change.__name__] = in_a_fork(attempt, engine, requests, change)
     return results

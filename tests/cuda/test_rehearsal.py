@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.cuda.requests import PROMPTS, REQUESTS, ROUNDS
+from tests.cuda.requests import PLAIN, PROMPTS, REQUESTS, ROUNDS
 from tests.engines import Engine
 from tests.models import save_model
 
@@ -42,7 +42,7 @@ def test_attention_is_vllms_triton_backend(results):
 
 
 @pytest.mark.parametrize(
-    "attempt", [*REQUESTS, "ngram", "rerecorded", "one_slot", "steps_on_a_new_thread"]
+    "attempt", [*PLAIN, "ngram", "rerecorded", "one_slot", "steps_on_a_new_thread"]
 )
 def test_bursts_give_the_stock_tokens(results, expected, attempt):
     result = results[attempt]

@@ -1,0 +1,1 @@
+"""The CPU platform against llama.cpp, vLLM's CPU backend and transformers."""
