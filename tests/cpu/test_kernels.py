@@ -9,7 +9,7 @@ from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
 from vllm_plugin_zero.cpu.kernels.linear import linear
 
 pytestmark = pytest.mark.parametrize(
-    "dtype", [torch.float32, torch.bfloat16, torch.float16]
+    "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
 )
 
 
@@ -124,3 +124,16 @@ def test_paged_attention(random, dtype, heads, kv_heads, size, window, cap):
         out, queries, cache, table, starts, torch.tensor(lengths).int(), 0.3, window, cap
     )
     assert_rounded(out, exact)
+
+
+@pytest.mark.parametrize(("heads", "window"), [(2, None), (6, 40), (8, 130)])
+def test_attention_is_the_same_in_prefill_and_decode(random, heads, window):
+    def run(first, stop):
+        out, starts = torch.empty_like(queries[first:stop]), [0, stop - first]
+        batch = table, torch.tensor(starts).int(), torch.tensor([stop]).int()
+        attend(out, queries[first:stop], cache, *batch, 0.3, window)
+        return out
+
+    cache, queries = random(19, 2, 16, 2 * 40), random(300, heads, 40)
+    table = torch.arange(19).int()[None]
+    assert torch.equal(run(0, 300), torch.cat([run(i, i + 1) for i in range(300)]))

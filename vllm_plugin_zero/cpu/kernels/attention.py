@@ -8,22 +8,18 @@ import torch
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
-from vllm_plugin_zero.cpu.kernels.linear import multiply
-from vllm_plugin_zero.cpu.kernels.pointers import (
-    Pointer,
-    at,
-    load,
-    pointer_to,
-    scratch,
-    store,
-)
-from vllm_plugin_zero.cpu.kernels.simd import LANES, add_weighted_rows, exp
+from vllm_plugin_zero.cpu.kernels.matrices import add_product, dot_products
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, scratch, store
+from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
 
-# Positions scored at a time; the softmax runs on from span to span.
-_SPAN = 256
+# Positions scored at a time; the softmax runs on from span to span. Spans start at
+# multiples of this, so that a token's result does not depend on how it is grouped.
+_SPAN = 128
+# Query rows (tokens times the heads of a group) that share one pass over K and V.
+_ROWS = 12
 # The context is unknown when a round is recorded, so costs assume this one.
 _TYPICAL_CONTEXT = 256
-_WIDE = 8 * LANES
+_score = dot_products([8, 4, 4], reach=2)
 
 
 @kernel
@@ -101,34 +97,58 @@ def _page(pages: Any, position: int, end: int) -> tuple[Pointer, int]:
 
 
 @inlined
-def _soften(scores: Pointer, count: int, peak: np.float32, cap: float) -> Any:
+def _soften(
+    scores: Pointer, count: int, peak: np.float32, cap: float
+) -> tuple[np.float32, np.float32]:
     """Turn scores into weights under a running maximum. Returns it and their sum."""
     if cap:
         for i in range(count):
             scores[i] = cap * math.tanh(scores[i] / cap)
-    for i in range(count):
-        peak = max(peak, scores[i])
+    peak = max(peak, largest(scores, count))
     for i in range(count):
         scores[i] = exp(scores[i] - peak)
-    mass = np.float32(0)
-    for i in range(count):
-        mass += scores[i]
-    return peak, mass
+    return peak, add_up(scores, count)
 
 
 @inlined
-def _add_values(
-    total: Pointer, weights: Pointer, values: Pointer, stride: int, run: int, size: int
+def _attend_rows(
+    work: Any, pages: Any, end: int, count: int, shape: Any, window: int, cap: float
 ) -> None:
-    done = 0
-    while size - done >= _WIDE:
-        add_weighted_rows(at(total, done), weights, at(values, done), stride, run, _WIDE)
-        done += _WIDE
-    while size - done >= LANES:
-        add_weighted_rows(at(total, done), weights, at(values, done), stride, run, LANES)
-        done += LANES
-    for i in range(done, size):
-        add_weighted_rows(at(total, i), weights, at(values, i), stride, run, 1)
+    """Attend `count` consecutive tokens, of which the first sees `end` positions."""
+    (query, total, peak, mass, scores), (group, size) = work, shape
+    rows, stride, span = count * group, pages[3], np.int64(_SPAN)
+    begin, last = max(end - window, 0) if window else 0, end + count - 1
+    for base in range(begin - begin % span, last, span):
+        low, high = max(base, begin), min(base + span, last)
+        position = low
+        while position < high:
+            entry, run = _page(pages, position, high)
+            into = at(scores, position - low), span
+            ahead = _page(pages, min(position + run, last - 1), last)[0]
+            _score(into, (query, size), (entry, stride), ahead, rows, run, size)
+            position += run
+        for row in range(rows):
+            own_end, weights = end + row // group, at(scores, row * span)
+            first = min(max(own_end - window, low), high) - low if window else 0
+            stop = max(min(own_end, high) - low, first)
+            for i in range(first):
+                weights[i] = 0
+            for i in range(stop, high - low):
+                weights[i] = 0
+            if first < stop:
+                top, added = _soften(at(weights, first), stop - first, peak[row], cap)
+                if top > peak[row]:
+                    fade = exp(peak[row] - top)
+                    peak[row], mass[row] = top, mass[row] * fade
+                    for i in range(size):
+                        total[row * size + i] *= fade
+                mass[row] += added
+        position = low
+        while position < high:
+            entry, run = _page(pages, position, high)
+            shares, values = (at(scores, position - low), span), (at(entry, size), stride)
+            add_product((total, size), shares, values, rows, size, run)
+            position += run
 
 
 @kernel
@@ -158,16 +178,28 @@ def _attend(
     soft_cap: float,
 ) -> None:
     """An item is one token and one KV head, with the query heads that share it."""
-    query, total = scratch(group * size, np.float32), scratch(group * size, np.float32)
-    peak, mass = scratch(group, np.float32), scratch(group, np.float32)
-    scores = scratch(group * _SPAN, np.float32)
-    no_bias = pointer_to(0, np.float32)
-    for item in range(start, stop):
+    most = max(_ROWS // group, 1)
+    room = most * group
+    query, total = scratch(room * size, np.float32), scratch(room * size, np.float32)
+    peak, mass = scratch(room, np.float32), scratch(room, np.float32)
+    work = query, total, peak, mass, scratch(room * _SPAN, np.float32)
+    item = start
+    while item < stop:
         kv_head, token = divmod(item, tokens)
         sequence = _sequence_of(token, query_starts, sequences)
-        end = 0
+        end, count = 0, 1
         if sequence < sequences:
-            end = seq_lens[sequence] - (query_starts[sequence + 1] - 1 - token)
+            left = query_starts[sequence + 1] - token
+            end = seq_lens[sequence] - left + 1
+            if end > 0:
+                count = min(most, left, tokens - token, stop - item)
+        for row in range(count * group):
+            source = (token + row // group) * token_stride
+            source += (kv_head * group + row % group) * query_head_stride
+            for i in range(size):
+                query[row * size + i] = load(queries, source + i) * np.float32(scale)
+                total[row * size + i] = 0
+            peak[row], mass[row] = -np.inf, 0
         pages = (
             at(cache, kv_head * head_stride),
             at(block_table, sequence * table_stride),
@@ -175,44 +207,13 @@ def _attend(
             slot_stride,
             block_size,
         )
-        for g in range(group):
-            source = token * token_stride + (kv_head * group + g) * query_head_stride
+        _attend_rows(work, pages, end, count, (group, size), window, soft_cap)
+        for row in range(count * group):
+            head = ((token + row // group) * kv_heads + kv_head) * group + row % group
+            share = np.float32(1) / mass[row] if end > 0 else np.float32(0)
             for i in range(size):
-                query[g * size + i] = load(queries, source + i) * np.float32(scale)
-                total[g * size + i] = 0
-            peak[g], mass[g] = -np.inf, 0
-
-        for low in range(max(end - window, 0) if window else 0, end, _SPAN):
-            high = min(low + _SPAN, end)
-            position = low
-            while position < high:
-                entry, run = _page(pages, position, high)
-                into = at(scores, position - low), _SPAN
-                keys = entry, slot_stride
-                multiply(into, (query, size), keys, no_bias, group, run, size)
-                position += run
-            for g in range(group):
-                top, added = _soften(at(scores, g * _SPAN), high - low, peak[g], soft_cap)
-                fade = exp(peak[g] - top)
-                peak[g], mass[g] = top, mass[g] * fade + added
-                for i in range(size):
-                    total[g * size + i] *= fade
-            position = low
-            while position < high:
-                entry, run = _page(pages, position, high)
-                for g in range(group):
-                    weights = at(scores, g * _SPAN + position - low)
-                    values = at(entry, size)
-                    _add_values(
-                        at(total, g * size), weights, values, slot_stride, run, size
-                    )
-                position += run
-
-        result = at(out, (token * kv_heads + kv_head) * group * size)
-        for g in range(group):
-            share = np.float32(1) / mass[g] if end > 0 else np.float32(0)
-            for i in range(size):
-                store(result, g * size + i, total[g * size + i] * share)
+                store(out, head * size + i, total[row * size + i] * share)
+        item += count
 
 
 def attend(

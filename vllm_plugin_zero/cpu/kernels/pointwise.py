@@ -15,7 +15,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     scratch,
     store,
 )
-from vllm_plugin_zero.cpu.kernels.simd import dot_tile, exp
+from vllm_plugin_zero.cpu.kernels.simd import add_up, exp
 
 _GELU_SCALE = np.float32(2 * math.sqrt(2 / math.pi))
 
@@ -79,7 +79,7 @@ def _rms_norm(
     width: int,
     epsilon: float,
 ) -> None:
-    values = scratch(width, np.float32)
+    values, squares = scratch(width, np.float32), scratch(width, np.float32)
     for row in range(start, stop):
         source = at(x, row // heads * token_stride + row % heads * head_stride)
         for i in range(width):
@@ -88,8 +88,9 @@ def _rms_norm(
             for i in range(width):
                 values[i] += load(residual, row * width + i)
                 store(new_residual, row * width + i, values[i])
-        squares = dot_tile(values, 0, values, 0, width, 1, 1)[0]
-        scale = np.float32(1 / math.sqrt(squares / width + epsilon))
+        for i in range(width):
+            squares[i] = values[i] * values[i]
+        scale = np.float32(1 / math.sqrt(add_up(squares, width) / width + epsilon))
         for i in range(width):
             store(out, row * width + i, values[i] * scale * load(weight, i))
 

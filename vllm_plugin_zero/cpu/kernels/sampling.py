@@ -1,5 +1,7 @@
 """Top-k and top-p without a sort, and the Gumbel-max draw."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
@@ -19,34 +21,47 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     scratch,
     store,
 )
-from vllm_plugin_zero.cpu.kernels.simd import exp
+from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
 
 # A drafter draws its noise at positions that the target never reaches.
 _DRAFT_POSITIONS = 1 << 30
 _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
+# Logits that one vector pass summarises, so that most need no closer look.
+_CHUNK = 128
 
 
 @inlined
 def argmax(logits: Pointer, count: int) -> int:
     best, winner = np.float32(-np.inf), 0
-    for token in range(count):
-        if load(logits, token) > best:
-            best, winner = load(logits, token), token
+    for first in range(0, count, _CHUNK):
+        peak = largest(at(logits, first), min(_CHUNK, count - first))
+        if peak > best:
+            best, winner = peak, first
+    while load(logits, winner) != best and best > -np.inf:
+        winner += 1
     return winner
 
 
 @inlined
 def noisy_argmax(logits: Pointer, count: int, divisor: np.float32, stream: int) -> int:
     best, winner = np.float32(-np.inf), 0
-    for token in range(count):
-        logit = load(logits, token) / divisor
-        if logit == -np.inf:
+    for first in range(0, count, _CHUNK):
+        stop = min(first + _CHUNK, count)
+        peak = largest(at(logits, first), stop - first) / divisor
+        if peak == -np.inf:
             continue
-        bits = random_bits(stream, token)
-        # Few tokens can win, and only they pay for two logarithms.
-        if logit + gumbel_ceiling(bits) > best and logit + gumbel(bits) > best:
-            best, winner = logit + gumbel(bits), token
+        # The smaller the bits, the larger the noise. Few tokens can win, and only
+        # they pay for two logarithms.
+        least = np.uint32(0xFFFFFFFF)
+        for token in range(first, stop):
+            least = min(least, np.uint32(random_bits(stream, token)))
+        if peak + gumbel_ceiling(least) <= best:
+            continue
+        for token in range(first, stop):
+            logit, bits = load(logits, token) / divisor, random_bits(stream, token)
+            if logit + gumbel_ceiling(bits) > best and logit + gumbel(bits) > best:
+                best, winner = logit + gumbel(bits), token
     return winner
 
 
@@ -149,20 +164,28 @@ def _rank(logit: np.float32) -> np.int64:
 
 @inlined
 def _keep_best(
-    logits: Pointer, weights: Pointer, count: int, budget: float, bins: Pointer
+    logits: Pointer, count: int, budget: float, floor: float, work: Any
 ) -> None:
     """Mask all but the best logits whose weights first add up to `budget`.
 
-    A radix selection finds the last rank kept. Among ties, lower ids stay.
+    A radix selection among the weights above `floor` finds the last rank kept.
+    Among ties, lower ids stay.
     """
-    cut, known = 0, 33
-    while known:
-        shift = known - _DIGIT_BITS
+    weights, ids, bins = work
+    left = 0
+    for first in range(0, count, _CHUNK):
+        stop = min(first + _CHUNK, count)
+        if largest(at(weights, first), stop - first) > floor:
+            for i in range(first, stop):
+                ids[left] = i
+                left += weights[i] > floor
+    if not left:  # The row is all NaN or -inf.
+        return
+    for shift in range(2 * _DIGIT_BITS, -1, -_DIGIT_BITS):
         for digit in range(_DIGITS):
             bins[digit] = 0
-        for i in range(count):
-            if weights[i] > 0 and _rank(logits[i]) >> known == cut:
-                bins[(_rank(logits[i]) >> shift) % _DIGITS] += weights[i]
+        for j in range(left):
+            bins[_rank(logits[ids[j]]) >> shift & _DIGITS - 1] += weights[ids[j]]
         chosen = -1
         for digit in range(_DIGITS):
             if bins[digit] > 0:
@@ -171,13 +194,18 @@ def _keep_best(
                 chosen = digit
                 if bins[digit] >= budget:
                     break
-        cut, known = cut * _DIGITS + max(chosen, 0), shift
+        tied = 0
+        for j in range(left):
+            ids[tied] = i = ids[j]
+            tied += _rank(logits[i]) >> shift & _DIGITS - 1 == chosen
+        left = tied
+    cut = logits[ids[0]]
     for i in range(count):
-        rank = _rank(logits[i])
-        if rank == cut and budget > 0:
-            budget -= weights[i]
-        elif rank >= cut:
-            logits[i] = -np.inf
+        logits[i] = logits[i] if logits[i] >= cut else np.float32(-np.inf)
+    for j in range(left):
+        if budget <= 0:
+            logits[ids[j]] = -np.inf
+        budget -= weights[ids[j]]
 
 
 @kernel
@@ -190,21 +218,24 @@ def _truncate(
     top_k: Pointer,
     top_p: Pointer,
 ) -> None:
-    weights, bins = scratch(vocab_size, np.float32), scratch(_DIGITS, np.float64)
+    weights = scratch(vocab_size, np.float32)
+    work = weights, scratch(vocab_size, np.int32), scratch(_DIGITS, np.float64)
     for row in range(start, stop):
         scores = at(logits, row * stride)
         if address_of(top_k) and top_k[row] < vocab_size:
             for i in range(vocab_size):
-                weights[i] = 1
-            _keep_best(scores, weights, vocab_size, np.float64(top_k[row]), bins)
+                weights[i] = scores[i] > -np.inf
+            _keep_best(scores, vocab_size, np.float64(top_k[row]), 0.0, work)
         if address_of(top_p) and top_p[row] < 1:
-            peak, mass = scores[argmax(scores, vocab_size)], 0.0
+            peak, mass = largest(scores, vocab_size), 0.0
             for i in range(vocab_size):
                 weights[i] = exp(scores[i] - peak)
-            for i in range(vocab_size):
-                mass += weights[i]
+            for first in range(0, vocab_size, _CHUNK):
+                mass += add_up(at(weights, first), min(_CHUNK, vocab_size - first))
+            # All the weights below this together hold less than is to be dropped.
+            floor = 0.5 * (1 - top_p[row]) * mass / vocab_size
             # A top_p that underflowed to zero still keeps the best token.
-            _keep_best(scores, weights, vocab_size, max(top_p[row] * mass, 0.5), bins)
+            _keep_best(scores, vocab_size, max(top_p[row] * mass, 0.5), floor, work)
 
 
 def truncate(

@@ -4,18 +4,23 @@ Each sum is taken in one fixed order whatever the tile's shape, so a row's resul
 does not depend on the rows beside it, and a burst equals a stock step bit for bit.
 """
 
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
-from vllm_plugin_zero.cpu.kernels.pointers import F32, I32, I64, widen
+from vllm_plugin_zero.cpu.kernels.pointers import F32, I32, I64, Pointer, load, widen
 
-LANES = 8
+# NEON has 32 registers of 4 floats, which LLVM pairs into as many of 8 as AVX2 has.
+LANES = (
+    16 if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else 8
+)
 
 
 def _load_vector(builder: Any, pointer: Any, stored: Any, lanes: int) -> Any:
@@ -24,26 +29,41 @@ def _load_vector(builder: Any, pointer: Any, stored: Any, lanes: int) -> Any:
     return widen(builder, raw, stored)
 
 
+def _store_vector(builder: Any, vector: Any, pointer: Any) -> None:
+    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
+
+
 def _multiply_add(builder: Any, a: Any, b: Any, total: Any) -> None:
     """Emit `*total += a * b`, fused where the processor can."""
-    kind = a.type
-    suffix = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
-    fused = cgutils.get_or_insert_function(
-        builder.module, ir.FunctionType(kind, [kind] * 3), f"llvm.fmuladd.{suffix}"
-    )
+    kind = ir.FunctionType(a.type, [a.type] * 3)
+    name = f"llvm.fmuladd.v{a.type.count}f32"
+    fused = cgutils.get_or_insert_function(builder.module, kind, name)
     builder.store(builder.call(fused, [a, b, builder.load(total)]), total)
 
 
-def _shuffle(builder: Any, vector: Any, lanes: Any) -> Any:
-    mask = ir.Constant(ir.VectorType(I32, len(lanes)), list(lanes))
-    return builder.shuffle_vector(vector, vector, mask)
+def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
+    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(lanes))
 
 
-def _sum_lanes(builder: Any, vector: Any) -> Any:
-    while (half := vector.type.count // 2) > 0:
-        low = _shuffle(builder, vector, range(half))
-        vector = builder.fadd(low, _shuffle(builder, vector, range(half, 2 * half)))
-    return builder.extract_element(vector, I32(0))
+def _fold(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> list[Any]:
+    """Reduce each vector to a scalar by halves. Two share each instruction."""
+    # Each packed vector comes with the first lane of every result that it holds.
+    packed, half = [(vector, [0]) for vector in vectors], LANES // 2
+    while half:
+        low = [(i & ~half) + (LANES if i & half else 0) for i in range(LANES)]
+        high, merged = [i + half for i in low], []
+        for first in range(0, len(packed), 2):
+            pair = packed[first : first + 2]
+            (a, lanes), (b, more) = pair[0], pair[-1]
+            halves = _shuffle(builder, a, b, low), _shuffle(builder, a, b, high)
+            lanes = lanes + [lane + half for lane in more if len(pair) == 2]
+            merged.append((combine(*halves), lanes))
+        packed, half = merged, half // 2
+    return [builder.extract_element(v, I32(i)) for v, lanes in packed for i in lanes]
+
+
+def _row(builder: Any, base: Any, stride: Any, index: int, offset: Any) -> Any:
+    return builder.gep(base, [builder.add(builder.mul(stride, I64(index)), offset)])
 
 
 def _prefetch(builder: Any, pointer: Any) -> None:
@@ -53,82 +73,135 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     builder.call(prefetch, [address, I32(0), I32(3), I32(1)])
 
 
-@intrinsic(prefer_literal=True)
-def dot_tile(
-    typer: Any,
-    a: Any,
-    a_stride: Any,
-    b: Any,
-    b_stride: Any,
-    depth: Any,
-    rows: Any,
-    columns: Any,
-) -> Any:
-    """The dot products of `rows` rows of `a` with `columns` rows of `b`.
+def dot_tile(height: int, width: int, reach: int) -> Any:
+    """Build `f(out, a, b, ahead, depth)`, which sets `out = a @ b.T` on a small tile.
 
-    Both counts are constants, so the sums stay in registers. Returns a row-major
-    tuple. `b` is the operand that streams from memory.
+    Each matrix is (pointer, row stride), `out` is float32 and `depth` a multiple of
+    `LANES`. For each vector of depth it prefetches one row of `ahead`, which is at
+    most `reach * width` vectors long.
     """
-    height, width = rows.literal_value, columns.literal_value
-    result = types.UniTuple(types.float32, height * width)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        a_base, a_step, b_base, b_step, length = args[:5]
-
-        def row(base: Any, step: Any, index: int, k: Any) -> Any:
-            return builder.gep(base, [builder.add(builder.mul(step, I64(index)), k)])
-
-        def accumulate(sums: list[Any], k: Any, read: Any) -> None:
-            right = [read(row(b_base, b_step, c, k), b.dtype) for c in range(width)]
-            for r in range(height):
-                left = read(row(a_base, a_step, r, k), a.dtype)
-                for c in range(width):
-                    _multiply_add(builder, left, right[c], sums[r * width + c])
-
-        zeros = ir.Constant(ir.VectorType(F32, LANES), None)
-        vectors = [cgutils.alloca_once_value(builder, zeros) for _ in result]
-        whole = builder.and_(length, I64(-LANES))
-        with cgutils.for_range_slice(builder, I64(0), whole, I64(LANES)) as (k, _):
-            # Walk the next tile of `b` front to back while this one is multiplied.
-            _prefetch(builder, row(b_base, b_step, width, builder.mul(k, I64(width))))
-            accumulate(vectors, k, lambda p, t: _load_vector(builder, p, t, LANES))
-
-        scalars = [
-            cgutils.alloca_once_value(builder, _sum_lanes(builder, builder.load(v)))
-            for v in vectors
-        ]
-        with cgutils.for_range_slice(builder, whole, length, I64(1)) as (k, _):
-            accumulate(scalars, k, lambda p, t: widen(builder, builder.load(p), t))
-        return context.make_tuple(builder, result, [builder.load(s) for s in scalars])
-
-    size = types.int64
-    return result(a, size, b, size, size, rows, columns), emit
-
-
-@intrinsic(prefer_literal=True)
-def add_weighted_rows(
-    typer: Any, total: Any, weights: Any, rows: Any, stride: Any, count: Any, lanes: Any
-) -> Any:
-    """`total[:lanes] += weights[:count] @ rows[:count, :lanes]`; `lanes` is constant."""
-    width = lanes.literal_value
-
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        out, factors, base, step, length = args[:5]
-        running = cgutils.alloca_once_value(
-            builder, _load_vector(builder, out, types.float32, width)
-        )
-        with cgutils.for_range(builder, length) as loop:
-            factor = _load_vector(
-                builder, builder.gep(factors, [loop.index]), types.float32, 1
+    @intrinsic
+    def tile(typer: Any, out: Any, a: Any, b: Any, ahead: Any, depth: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            result, left, right, (far, pace) = (
+                cgutils.unpack_tuple(builder, matrix) for matrix in args[:4]
             )
-            start = builder.gep(base, [builder.mul(loop.index, step)])
-            values = _load_vector(builder, start, rows.dtype, width)
-            spread = _shuffle(builder, factor, [0] * width)
-            _multiply_add(builder, spread, values, running)
-        destination = builder.bitcast(out, running.type)
-        builder.store(builder.load(running), destination, align=1)
+            zeros = ir.VectorType(F32, LANES)(None)
+            sums = {
+                (r, c): cgutils.alloca_once_value(builder, zeros)
+                for r in range(height)
+                for c in range(width)
+            }
+            with cgutils.for_range(builder, builder.udiv(args[4], I64(LANES))) as loop:
+                k = builder.mul(loop.index, I64(LANES))
+                coming = builder.gep(far, [builder.mul(loop.index, pace)])
+                for i in range(0, reach * width * LANES, 512 // b[0].dtype.bitwidth):
+                    _prefetch(builder, builder.gep(coming, [I64(i)]))
 
-    return types.void(total, weights, rows, types.int64, types.int64, lanes), emit
+                @cache
+                def read(of_b: bool, index: int) -> Any:
+                    pointer = _row(builder, *(right if of_b else left), index, k)
+                    stored = (b if of_b else a)[0].dtype
+                    return _load_vector(builder, pointer, stored, LANES)
+
+                # The shorter side stays in registers while the longer passes by.
+                for r, c in sorted(sums, key=lambda at: at[width > height]):
+                    _multiply_add(builder, read(False, r), read(True, c), sums[r, c])
+            totals = _fold(builder, [*map(builder.load, sums.values())], builder.fadd)
+            for r in range(height):
+                row = ir.VectorType(F32, width)(None)
+                for c in range(width):
+                    row = builder.insert_element(row, totals[r * width + c], I32(c))
+                _store_vector(builder, row, _row(builder, *result, r, I64(0)))
+
+        return types.void(out, a, b, ahead, types.int64), emit
+
+    return tile
+
+
+def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
+    """Build `f(out, weights, rows, count)`, which adds `weights @ rows` to a tile.
+
+    The tile has `height` rows of `vectors * lanes` floats; `rows` has `count` rows.
+    """
+
+    @intrinsic
+    def tile(typer: Any, out: Any, weights: Any, rows: Any, count: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+            result, left, right = (cgutils.unpack_tuple(builder, m) for m in args[:3])
+            places = {
+                (r, c): _row(builder, *result, r, I64(c * lanes))
+                for r in range(height)
+                for c in range(vectors)
+            }
+            sums = {
+                at: cgutils.alloca_once_value(
+                    builder, _load_vector(builder, place, types.float32, lanes)
+                )
+                for at, place in places.items()
+            }
+            with cgutils.for_range(builder, args[3]) as loop:
+                factors = []
+                for r in range(height):
+                    pointer = _row(builder, *left, r, loop.index)
+                    one = _load_vector(builder, pointer, types.float32, 1)
+                    factors.append(_shuffle(builder, one, one, [0] * lanes))
+                start = builder.gep(right[0], [builder.mul(loop.index, right[1])])
+                for c in range(vectors):
+                    pointer = builder.gep(start, [I64(c * lanes)])
+                    values = _load_vector(builder, pointer, rows[0].dtype, lanes)
+                    for r in range(height):
+                        _multiply_add(builder, factors[r], values, sums[r, c])
+            for at, place in places.items():
+                _store_vector(builder, builder.load(sums[at]), place)
+
+        return types.void(out, weights, rows, types.int64), emit
+
+    return tile
+
+
+def _reduction(start: float, combine: Callable[[Any, Any, Any], Any]) -> Any:
+    """Build `f(values, count)` for a multiple of `LANES` values."""
+
+    @intrinsic
+    def reduce(typer: Any, values: Any, count: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            initial = ir.VectorType(F32, LANES)([start] * LANES)
+            running = cgutils.alloca_once_value(builder, initial)
+            with cgutils.for_range_slice(builder, I64(0), args[1], I64(LANES)) as (i, _):
+                pointer = builder.gep(args[0], [i])
+                new = _load_vector(builder, pointer, values.dtype, LANES)
+                builder.store(combine(builder, builder.load(running), new), running)
+            return _fold(builder, [builder.load(running)], partial(combine, builder))[0]
+
+        return types.float32(values, types.int64), emit
+
+    return reduce
+
+
+_sum = _reduction(0.0, lambda builder, a, b: builder.fadd(a, b))
+_max = _reduction(
+    -np.inf, lambda builder, a, b: builder.select(builder.fcmp_ordered(">", b, a), b, a)
+)
+
+
+@inlined
+def add_up(values: Pointer, count: int) -> np.float32:
+    total = _sum(values, count & -LANES)
+    for i in range(count & -LANES, count):
+        total += load(values, i)
+    return total
+
+
+@inlined
+def largest(values: Pointer, count: int) -> np.float32:
+    """Ignores NaN, and is -inf if there is nothing else."""
+    peak = _max(values, count & -LANES)
+    for i in range(count & -LANES, count):
+        if load(values, i) > peak:
+            peak = load(values, i)
+    return peak
 
 
 @inlined

@@ -14,7 +14,6 @@ import threading
 from functools import cache
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
@@ -28,6 +27,7 @@ from vllm_plugin_zero.cpu.kernels.atomics import (
     yield_core,
 )
 from vllm_plugin_zero.cpu.kernels.compiler import compile_native, inlined
+from vllm_plugin_zero.cpu.kernels.cores import thread_count
 from vllm_plugin_zero.cpu.kernels.pointers import (
     I64,
     Pointer,
@@ -116,7 +116,7 @@ class Team:
     """The threads of this process that run kernels."""
 
     def __init__(self) -> None:
-        self.size: int = numba.config.NUMBA_NUM_THREADS
+        self.size = thread_count()
         words, size = types.CPointer(types.int64), types.int64
         self._code = (
             compile_native(_lead, types.void(words, words, size, size)),
