@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint bench contract
+.PHONY: install serve test lint bench contract gpu-check
 
 install: $(VENV)/.installed
 
@@ -31,3 +31,7 @@ contract: install
 
 bench: install
 	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+# Installs nothing, so that it runs on a machine without a network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m benchmarks.gpu_check $(ARGS)

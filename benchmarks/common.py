@@ -77,6 +77,17 @@ def engine_kwargs(model: str, **overrides: Any) -> dict[str, Any]:
     return config.llm_kwargs() | fixed | overrides
 
 
+def weight_counts(model: Any) -> tuple[int, int]:
+    """Of a Llama's LM head, and of its layers."""
+    heads = 2 * (model.num_attention_heads + model.num_key_value_heads) * model.head_dim
+    layer = model.hidden_size * (heads + 3 * model.intermediate_size)
+    return model.vocab_size * model.hidden_size, model.num_hidden_layers * layer
+
+
+def kv_bytes_per_token(model: Any) -> int:
+    return 4 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
+
+
 def read_seconds(size: int) -> float:
     """The best time that PyTorch takes to read `size` bytes, on all cores."""
     import torch

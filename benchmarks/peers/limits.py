@@ -31,21 +31,10 @@ class Limits:
     def ms_per_token(self, model: Any, workload: Workload) -> float:
         """For a Llama with 16-bit weights and cache, given its configuration."""
         rows, context = len(workload.prompts), len(workload.prompts[0])
-        head, layers = weight_counts(model)
+        head, layers = common.weight_counts(model)
         attention = 2 * model.num_hidden_layers * model.hidden_size  # For each position.
         if workload.output_len == 1:
             return 2e3 * (layers + attention * context / 2) / self.flops
-        read = 2 * (head + layers) + rows * context * kv_bytes_per_token(model)
+        read = 2 * (head + layers) + rows * context * common.kv_bytes_per_token(model)
         work = 2 * rows * (head + layers + attention * context)
         return 1e3 * max(read / self.bytes_per_second, work / self.flops)
-
-
-def weight_counts(model: Any) -> tuple[int, int]:
-    """Of the LM head, which is also the embedding, and of the layers."""
-    heads = 2 * (model.num_attention_heads + model.num_key_value_heads) * model.head_dim
-    layer = model.hidden_size * (heads + 3 * model.intermediate_size)
-    return model.vocab_size * model.hidden_size, model.num_hidden_layers * layer
-
-
-def kv_bytes_per_token(model: Any) -> int:
-    return 4 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim

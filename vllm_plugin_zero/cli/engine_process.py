@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -63,9 +64,14 @@ class EngineProcess:
         )
         self._process.start()
         theirs.close()
-        self.facts: dict[str, Any] = self._receive()
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        """Waits until the engine is up."""
+        return self._receive()
 
     def run(self, workload: Workload) -> Run:
+        _ = self.facts
         self._pipe.send(workload)
         return self._receive()
 
@@ -148,6 +154,7 @@ def _measure(llm: Any, workload: Workload) -> Run:
             return {}
         stats = llm.collective_rpc("zero_stats")[0]
         flat = {name: value for name, value in stats.items() if isinstance(value, int)}
+        flat |= llm.collective_rpc("zero_device_times")[0]
         return flat | {f"fallback: {why}": n for why, n in stats["fallbacks"].items()}
 
     counters()  # Also waits out whatever the last run left in flight.

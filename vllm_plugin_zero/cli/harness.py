@@ -3,10 +3,12 @@
 import json
 import os
 import random
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from importlib.metadata import version
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -39,6 +41,25 @@ class Comparison:
 
     runs: dict[str, dict[str, list[Run]]] = field(default_factory=dict)
     facts: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    def take_turns(
+        self,
+        engines: Sequence[EngineProcess],
+        workloads: Sequence[Workload],
+        repeats: int,
+        between: Callable[[], None] | None = None,
+    ) -> None:
+        """Add `repeats` runs of each workload on each engine, after one to warm up."""
+        self.facts |= {engine.mode.name: engine.facts for engine in engines}
+        turns = list(product(workloads, range(repeats + 1), engines))
+        for workload, repeat, engine in tqdm(turns, unit="run"):
+            if between is not None and engine is engines[0]:
+                between()
+            run, by_mode = engine.run(workload), self.runs.setdefault(workload.name, {})
+            if repeat:
+                by_mode.setdefault(engine.mode.name, []).append(run)
+        for engine in engines:
+            engine.facts["resident_bytes"] = engine.resident_bytes()
 
     def results(self) -> list[dict[str, Any]]:
         rows = []
@@ -100,39 +121,20 @@ def compare(
     sequential: bool = False,
     between: Callable[[], None] | None = None,
 ) -> Comparison:
-    """Time each workload `repeats` times in each mode, after one run to warm up.
+    """Time each workload `repeats` times in each mode.
 
     On a CPU the engines stay up and take turns, so that drift hits all alike. A GPU
     holds one at a time. `between` is called before each turn.
     """
-    comparison = Comparison(
-        {workload.name: {m.name: [] for m in modes} for workload in workloads}
-    )
-    waiting = list(modes)
-    with tqdm(total=len(modes) * len(workloads) * (repeats + 1), unit="run") as bar:
-        while waiting:
-            with ExitStack() as stack:
-                engines: list[EngineProcess] = []
-                while waiting:
-                    bar.set_description(f"starting {waiting[0].name}")
-                    engines.append(
-                        stack.enter_context(closing(EngineProcess(waiting.pop(0))))
-                    )
-                    if sequential or engines[0].facts["device_type"] != "cpu":
-                        break
-                for workload in workloads:
-                    bar.set_description(workload.name)
-                    for repeat in range(repeats + 1):
-                        if between is not None:
-                            between()
-                        for engine in engines:
-                            run = engine.run(workload)
-                            if repeat:
-                                comparison.runs[workload.name][engine.mode.name].append(
-                                    run
-                                )
-                            bar.update()
-                for engine in engines:
-                    facts = engine.facts | {"resident_bytes": engine.resident_bytes()}
-                    comparison.facts[engine.mode.name] = facts
+    comparison, waiting = Comparison(), list(modes)
+    while waiting:
+        with ExitStack() as stack:
+            engines: list[EngineProcess] = []
+            while waiting:
+                tqdm.write(f"Starting {waiting[0].name}", sys.stderr)
+                engine = stack.enter_context(closing(EngineProcess(waiting.pop(0))))
+                engines.append(engine)
+                if engine.facts["device_type"] != "cpu" or sequential:
+                    break
+            comparison.take_turns(engines, workloads, repeats, between)
     return comparison

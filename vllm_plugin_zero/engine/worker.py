@@ -15,3 +15,10 @@ class ZeroWorker(Worker):
         if self.model_runner.executor is not None:
             self.model_runner.executor.drain()
         return self.model_runner.stats.to_dict()
+
+    def zero_device_times(self) -> dict[str, int]:
+        """For benchmarks: the time in bursts, and between bursts that follow on."""
+        if (executor := self.model_runner.executor) is None:
+            return {}
+        busy, idle = (round(1e6 * seconds) for seconds in executor.total_time)
+        return {"busy_microseconds": busy, "idle_microseconds": idle}

@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from operator import add
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from vllm_plugin_zero.executor.buffers import (
     Batch,
 )
 from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot, unpack_logprobs
-from vllm_plugin_zero.executor.device import Device, Replay, Wait
+from vllm_plugin_zero.executor.device import Device, Replay, Timing, Wait
 from vllm_plugin_zero.executor.models import Drafter, Target
 from vllm_plugin_zero.executor.queries import QueryInfo, QueryManager
 from vllm_plugin_zero.executor.round import Round
@@ -43,6 +44,7 @@ class ZeroOverheadExecutor:
         self.config = config
         self.device = device
         self.stats = Stats()
+        self.total_time = Timing(0.0, 0.0)
         self.context = ZeroOverheadSpecContext(target.requests.draft_tokens)
         self.queries = QueryManager(config.max_num_seqs, target.vocab_size, device)
 
@@ -199,6 +201,7 @@ class ZeroOverheadExecutor:
 
         stats = self.stats
         with stats.lock:
+            self.total_time = Timing(*map(add, self.total_time, timing))
             stats.bursts += 1
             stats.rounds += rounds
             stats.burst_tokens += sum(len(update.tokens) for update in updates)

@@ -1,0 +1,35 @@
+"""Puts a stage's results beside what is wanted of them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+
+def summarise(stage: str, document: dict[str, Any]) -> Iterator[str]:
+    rows = {(row["workload"], row["mode"]): row for row in document["results"]}
+    for workload in dict.fromkeys(workload for workload, _ in rows):
+        on, control = rows[workload, "on"], rows[workload, "control"]
+        stock = min(
+            (rows[workload, mode] for mode in ("off", "deep queue")),
+            key=lambda row: row["ms_per_token"],
+        )
+        wanted = 0.99
+        if "8B" not in stage and workload in ("batch 1", "batch 8"):
+            wanted = 1.5 if stage.endswith("+ngram") else 1.3
+        ratio, counters = stock["ms_per_token"] / on["ms_per_token"], on["counters"]
+        idle = "no bursts"
+        if counters.get("bursts"):
+            waited = counters["idle_microseconds"]
+            idle = f"idle {waited / (waited + counters['busy_microseconds']):.1%}"
+        yield (
+            f"{workload:<10} {stock['mode']:>10} {stock['ms_per_token']:7.3f} ms, "
+            f"on {on['ms_per_token']:7.3f} ms: {ratio:5.2f}x "
+            f"({'met' if ratio >= wanted else 'MISSED'} {wanted}), "
+            f"control {control['speedup']:.2f}x, {idle}, "
+            f"same tokens {on['same_tokens']:.0%}"
+        )
+    off, on = document["modes"]["off"], document["modes"]["on"]
+    memory = "device_bytes" if "device_bytes" in on else "resident_bytes"
+    yield (
+        f"{on['device']}: {(on[memory] - off[memory]) / 1e6:+.0f} MB, "
+        f"{on['start_up_seconds'] - off['start_up_seconds']:+.1f} s of start-up"
+    )
