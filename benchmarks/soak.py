@@ -42,10 +42,12 @@ async def client(url: str, seed: int, until: float, outcomes: Counter[str]) -> N
                 "stream": hangs_up or rng.random() < 0.5,
             } | rng.choice(MALFORMED if malformed else OPTIONS)
             async with session.post(f"{url}/v1/completions", json=body) as reply:
-                if reply.status != (400 if malformed else 200):
+                if malformed:
+                    # vLLM checks some values only after a stream's status has gone out.
+                    refused = reply.status == 400 or b'"code": 400' in await reply.read()
+                    outcomes["refused" if refused else "unexpected acceptance"] += 1
+                elif reply.status != 200:
                     outcomes[f"unexpected {reply.status}"] += 1
-                elif malformed:
-                    outcomes["refused"] += 1
                 elif hangs_up:
                     await reply.content.readline()
                     reply.close()
