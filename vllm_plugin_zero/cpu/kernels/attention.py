@@ -116,7 +116,7 @@ def _attend_rows(
 ) -> None:
     """Attend `count` consecutive tokens, of which the first sees `end` positions."""
     (query, total, peak, mass, scores), (group, size) = work, shape
-    rows, stride, span = count * group, pages[3], np.int64(_SPAN)
+    rows, stride, span = count * group, pages[3], int(_SPAN)  # Not a literal type.
     begin, last = max(end - window, 0) if window else 0, end + count - 1
     for base in range(begin - begin % span, last, span):
         low, high = max(base, begin), min(base + span, last)

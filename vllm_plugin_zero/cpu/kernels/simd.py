@@ -62,7 +62,8 @@ def _fold(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> list
     return [builder.extract_element(v, I32(i)) for v, lanes in packed for i in lanes]
 
 
-def _row(builder: Any, base: Any, stride: Any, index: int, offset: Any) -> Any:
+def _row(builder: Any, matrix: Any, index: int, offset: Any) -> Any:
+    base, stride = matrix
     return builder.gep(base, [builder.add(builder.mul(stride, I64(index)), offset)])
 
 
@@ -101,7 +102,7 @@ def dot_tile(height: int, width: int, reach: int) -> Any:
 
                 @cache
                 def read(of_b: bool, index: int) -> Any:
-                    pointer = _row(builder, *(right if of_b else left), index, k)
+                    pointer = _row(builder, right if of_b else left, index, k)
                     stored = (b if of_b else a)[0].dtype
                     return _load_vector(builder, pointer, stored, LANES)
 
@@ -113,7 +114,7 @@ def dot_tile(height: int, width: int, reach: int) -> Any:
                 row = ir.VectorType(F32, width)(None)
                 for c in range(width):
                     row = builder.insert_element(row, totals[r * width + c], I32(c))
-                _store_vector(builder, row, _row(builder, *result, r, I64(0)))
+                _store_vector(builder, row, _row(builder, result, r, I64(0)))
 
         return types.void(out, a, b, ahead, types.int64), emit
 
@@ -131,7 +132,7 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             result, left, right = (cgutils.unpack_tuple(builder, m) for m in args[:3])
             places = {
-                (r, c): _row(builder, *result, r, I64(c * lanes))
+                (r, c): _row(builder, result, r, I64(c * lanes))
                 for r in range(height)
                 for c in range(vectors)
             }
@@ -144,7 +145,7 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
             with cgutils.for_range(builder, args[3]) as loop:
                 factors = []
                 for r in range(height):
-                    pointer = _row(builder, *left, r, loop.index)
+                    pointer = _row(builder, left, r, loop.index)
                     one = _load_vector(builder, pointer, types.float32, 1)
                     factors.append(_shuffle(builder, one, one, [0] * lanes))
                 start = builder.gep(right[0], [builder.mul(loop.index, right[1])])
