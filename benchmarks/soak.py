@@ -66,7 +66,7 @@ async def soak(server: Server, clients: int, seconds: int) -> bool:
     )
     for _ in range(20):
         await asyncio.sleep(seconds / 20)
-        sizes.append(sum(p.memory_full_info().pss for p in server.processes()) / 1e6)
+        sizes.append(sum(p.memory_info().rss for p in server.processes()) / 1e6)
         print(f"{sizes[-1]:.0f} MB {dict(outcomes)}", flush=True)
     await load
     await asyncio.sleep(3)
