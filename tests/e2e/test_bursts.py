@@ -1,6 +1,7 @@
 """Bursts give the stock step's answers."""
 
 import threading
+from unittest.mock import patch
 
 import pytest
 from vllm import SamplingParams
@@ -144,6 +145,19 @@ def test_counters(zero):
         "proposed": 0,
         "accepted": 0,
     }
+
+
+def test_a_small_batch_waits_for_no_recording(llama):
+    with (
+        patch("vllm_plugin_zero.executor.executor._AHEAD_SECONDS", float("inf")),
+        Engine(llama, max_num_seqs=4) as zero,
+        patch.object(zero.runner.zero_device, "record") as record,
+    ):
+        for top_k in (0, 5):  # The batch shrinks through every size.
+            params = [greedy(20 * n, temperature=1, top_k=top_k) for n in range(1, 5)]
+            zero.generate([[5, 6]] * 4, params)
+            assert zero.stats["bursts"] >= 4
+        record.assert_not_called()
 
 
 @pytest.mark.parametrize(

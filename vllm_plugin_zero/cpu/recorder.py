@@ -132,6 +132,9 @@ class _Recorder(TorchDispatchMode):
         self, func: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
+        if func.overloadpacket in _ALLOCATIONS:
+            with torch._C.DisableTorchFunction():
+                return self.pool.lend(func(*args, **kwargs))
         with self:  # Composites such as `reshape` are sometimes views, sometimes not.
             result = func.decompose(*args, **kwargs)
         if result is not NotImplemented:
@@ -152,9 +155,8 @@ class _Recorder(TorchDispatchMode):
             self.recording.steps.append(call)
             return _mutated(func, args, kwargs)
         result = tree_map_only(torch.Tensor, self.pool.lend, shapes)
-        if func.overloadpacket not in _ALLOCATIONS:
-            outputs = [self.pool.pin(tensor) for tensor in tree_leaves(result)]
-            self.recording.steps.append(partial(_run_into, outputs, call))
+        outputs = [self.pool.pin(tensor) for tensor in tree_leaves(result)]
+        self.recording.steps.append(partial(_run_into, outputs, call))
         return result
 
 

@@ -1,10 +1,12 @@
 """Records rounds, and replays them in bursts on the dedicated stream."""
 
+import time
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import product
 from operator import add
 
 import numpy as np
@@ -30,6 +32,10 @@ from vllm_plugin_zero.executor.shapes import (
 )
 from vllm_plugin_zero.executor.state_machine import ZeroOverheadSpecContext
 from vllm_plugin_zero.executor.stats import Stats
+
+# Recording on demand holds up every stream in the batch, so the shapes that traffic
+# meets first are recorded at start-up, for as long as that stays unnoticed.
+_AHEAD_ROWS, _AHEAD_SECONDS = 32, 2.0
 
 
 class ZeroOverheadExecutor:
@@ -95,6 +101,8 @@ class ZeroOverheadExecutor:
                 self._plan(shape)
                 self.round.run(shape)
                 self._record(shape)
+            if lazy and self._records:
+                self._record_ahead()
         self.context.reset()
 
     def launch(self, request_ids: Sequence[str], rounds: int, drafts: int = 0) -> Burst:
@@ -157,6 +165,18 @@ class ZeroOverheadExecutor:
         if self._helper is not None:
             self._helper.shutdown()
         self._replays.clear()
+
+    def _record_ahead(self) -> None:
+        deadline = time.monotonic() + _AHEAD_SECONDS
+        for sampling, drafts, rows in product(
+            (Sampling.PLAIN, Sampling.FILTERED),
+            draft_counts(self.context.num_speculative_tokens),
+            [rows for rows in self._buckets[1:] if rows <= _AHEAD_ROWS],
+        ):
+            if time.monotonic() > deadline:
+                return
+            self._plan(shape := RoundShape(rows, drafts, sampling))
+            self._record(shape)
 
     def _plan(self, shape: RoundShape) -> None:
         self.round.target.plan(shape)
