@@ -95,6 +95,30 @@ def test_a_burst_fits_the_time_budget(zero, round_ms, rounds):
         assert planned_rounds(zero, [[5]], greedy(49))[0][0] == rounds
 
 
+@pytest.mark.cpu
+def test_a_prefill_holds_back_no_finished_tokens(cramped):
+    scheduler, schedule, held = cramped.scheduler, cramped.scheduler.schedule, []
+
+    def spy(*args):
+        in_flight = len(cramped.core.batch_queue or ())
+        step = schedule(*args)
+        if step.num_scheduled_tokens and get_plan(step) is None:
+            held.append(in_flight)
+        return step
+
+    cramped.drain()
+    with (
+        patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
+        patch.object(scheduler, "schedule", spy),
+    ):
+        # The last two are admitted, in chunks, while the first one bursts.
+        prompts = random_prompts([3, 3, 3, 3, 30, 30])
+        cramped.generate(prompts, [greedy(n) for n in (70, 5, 5, 5, 5, 5)])
+    assert len(held) >= 3
+    assert not any(held)
+    cramped.assert_idle()
+
+
 def test_only_an_admissible_request_shortens_bursts(cramped):
     with cramped.bursts_of(8):
         # The fifth request has no seat.

@@ -49,6 +49,7 @@ class ZeroScheduler(Scheduler):
             self.switches = replace(self.switches, burst_ms=0)
             self.tuner.choices = [self.num_spec_tokens]
         self._blocker = config_blocker(self.vllm_config)
+        self._stock_step_blocks = self.vllm_config.device_config.device_type == "cpu"
         self._max_rows = burst_rows(self.vllm_config)
         self._stock_lookahead = self.vllm_config.num_lookahead_tokens
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
@@ -69,6 +70,22 @@ class ZeroScheduler(Scheduler):
         self._stock_only.pop(request.request_id, None)
         self._seeded.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
+
+    def should_schedule(self) -> bool:
+        # The engine starts a step before it hands out the last one's tokens. Where a
+        # prefill holds the engine's thread, streams would wait out both steps.
+        if (
+            self._stock_step_blocks
+            and self.switches.burst_ms
+            and self._blocker is None
+            and any(request.num_in_flight_tokens for request in self.running)
+            and (
+                self._admissible_request_waits()
+                or any(request.is_prefill_chunk for request in self.running)
+            )
+        ):
+            return False
+        return super().should_schedule()
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         # Until a burst has come back, the worker may yet decline them all.
