@@ -105,6 +105,11 @@ def test_random_mixes(llama, stock, tmp_path, setup):
                 random_request(rng, rng.sample(names, rng.randint(0, 4)))
                 for _ in range(10)
             ]
+            for prompt, params in requests:
+                # With the switch off too, vLLM pads a one-token prompt with drafts
+                # and then returns prompt logprobs for them.
+                if speculating and len(prompt) == 1:
+                    params.prompt_logprobs = None
             drafts = rng.choice([3, 3, 1, 0]) if speculating else None
             with zero.bursts_of(rng.choice([1, 2, 3, 8, 16]), drafts):
                 ours = arrive_at_random(zero, requests, rng)
