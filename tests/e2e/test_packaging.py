@@ -33,9 +33,9 @@ def test_the_wheel_runs_two_engines_with_cold_caches(llama, tmp_path):
     subprocess.run([*pip, "wheel", "--no-deps", "-w", tmp_path, source], check=True)
     [wheel] = tmp_path.glob("vllm_plugin_zero-*-py3-none-any.whl")
     subprocess.run([*pip, "install", "--no-deps", "--target", site, wheel], check=True)
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {
-        "vllm_plugin_zero"
-    }
+    installed = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    assert installed == {"vllm_plugin_zero", "bin"}
+    assert (site / "bin/vllm-zero").exists()
 
     inherited = ("TRITON_INTERPRET", "VLLM_ENABLE_V1_MULTIPROCESSING")
     env = {name: value for name, value in os.environ.items() if name not in inherited}

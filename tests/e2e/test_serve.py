@@ -143,4 +143,4 @@ def test_vllms_flop_counter_is_the_same_with_bursts(llama):
         )
     assert metrics["vllm:zero_rounds"] == 39
     assert totals[0] == totals[1]
-    assert totals[0]["vllm:estimated_flops_per_gpu_total"] > 0
+    assert totals[0]["vllm:estimated_flops_per_gpu"] > 0
