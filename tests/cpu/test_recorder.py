@@ -71,6 +71,21 @@ def test_what_a_graph_could_not_hold_raises(function):
         record(lambda: function(x), ScratchPool())
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_widening_and_gathering_replay_natively(dtype):
+    logits, values = torch.zeros(2, 37, dtype=dtype), torch.tensor([0.5, 1.5, 2.5])
+    rows, outputs = torch.zeros(4, dtype=torch.int32), []
+    recording = record(
+        lambda: outputs.extend([logits.float(), values[rows]]), ScratchPool()
+    )
+    logits.normal_()
+    rows.copy_(torch.tensor([2, -1, 0, -2]))
+    recording()
+    assert recording.is_native
+    assert torch.equal(outputs[0], logits.float())
+    assert outputs[1].tolist() == [2.5, 2.5, 0.5, 1.5]
+
+
 def test_kernels_alone_replay_natively_in_reused_memory():
     pool, x, weight = ScratchPool(), torch.ones(1, 256), torch.eye(256) * 2
     outputs = []

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from vllm_plugin_zero.cpu.kernels import launch
 from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.cpu.lowering import lower
 from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
 
 aten = torch.ops.aten
@@ -137,6 +138,8 @@ class _Recorder(TorchDispatchMode):
                 return self.pool.lend(func(*args, **kwargs))
         with self:  # Composites such as `reshape` are sometimes views, sometimes not.
             result = func.decompose(*args, **kwargs)
+            if result is NotImplemented:
+                result = lower(func, args, kwargs)
         if result is not NotImplemented:
             return result
         if func.is_view or func is aten._unsafe_view.default:
