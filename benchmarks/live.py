@@ -2,7 +2,9 @@
 
 import io
 from argparse import Namespace
+from collections.abc import Sequence
 from contextlib import redirect_stdout
+from statistics import median
 from typing import Any
 
 from benchmarks import common
@@ -33,33 +35,41 @@ def bench(server: Server, output_len: int, rate: float, requests: int) -> dict[s
 
 def compare(args: Namespace, model: str, output_len: int) -> None:
     flags = "--max-num-seqs", "32", "--no-enable-prefix-caching"
-    results: dict[str, list[dict[str, Any]]] = {load: [] for load in LOADS}
-    capacity = 0.0
-    for switch in "01":
-        with serve(model, args.out, *flags, VLLM_ZERO_OVERHEAD=switch) as server:
-            for _ in range(2):  # The first time warms up.
-                flood = bench(server, output_len, float("inf"), 32)
-            capacity = capacity or flood["request_throughput"]
-            for load, share in LOADS.items():
-                requests = max(round(min(share, 1) * capacity * args.seconds), 8)
-                results[load].append(
-                    bench(server, output_len, share * capacity, requests)
-                )
+    with (
+        serve(model, args.out, *flags, VLLM_ZERO_OVERHEAD="0") as off,
+        serve(model, args.out, *flags, VLLM_ZERO_OVERHEAD="1") as on,
+    ):
+        for server in (on, off, off):  # The first two warm up.
+            capacity = bench(server, output_len, float("inf"), 32)["request_throughput"]
+        for load, share in LOADS.items():
+            rate = share * capacity
+            requests = max(round(min(rate, capacity) * args.seconds), 8)
+            # In turns, since the machine drifts by more than a full batch gains.
+            turns = [
+                [bench(server, output_len, rate, requests) for server in (off, on)]
+                for _ in range(args.repeats)
+            ]
+            print(f"\n{model}, {load}: {requests} requests, {rate:.1f} a second")
+            judge(*map(medians, zip(*turns, strict=True)))
 
+
+def medians(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
+    return {figure: median(run[figure] for run in runs) for figure in FIGURES}
+
+
+def judge(off: dict[str, float], on: dict[str, float]) -> None:
+    for figure in FIGURES:
+        print(f"  {figure:<20} off {off[figure]:>9.1f}   on {on[figure]:>9.1f}")
     budgets = 2 * Switches.from_env().burst_ms
-    for load, (off, on) in results.items():
-        rate = LOADS[load] * capacity
-        print(f"\n{model}, {load}: {on['completed']} requests, {rate:.1f} a second")
-        for figure in FIGURES:
-            print(f"  {figure:<20} off {off[figure]:>9.1f}   on {on[figure]:>9.1f}")
-        throughput, first, gap, _ = FIGURES
-        common.verdict("throughput ratio", on[throughput] / off[throughput], at_least=1)
-        common.verdict(first, on[first], at_most=round(off[first] + budgets, 1))
-        common.verdict(gap, on[gap], at_most=round(max(budgets, 1.1 * off[gap]), 1))
+    throughput, first, gap, _ = FIGURES
+    common.verdict("throughput ratio", on[throughput] / off[throughput], at_least=1)
+    common.verdict(first, on[first], at_most=round(off[first] + budgets, 1))
+    common.verdict(gap, on[gap], at_most=round(max(budgets, 1.1 * off[gap]), 1))
 
 
 if __name__ == "__main__":
-    arguments = common.parse_arguments(__doc__, ["host_bound", "small"], seconds=20)
+    parts = ["host_bound", "small"]
+    arguments = common.parse_arguments(__doc__, parts, seconds=20, repeats=3)
     if "host_bound" in arguments.only:
         compare(arguments, common.served_host_bound_model(arguments.out), 128)
     if "small" in arguments.only:
