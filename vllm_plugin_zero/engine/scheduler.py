@@ -73,16 +73,15 @@ class ZeroScheduler(Scheduler):
 
     def should_schedule(self) -> bool:
         # The engine starts a step before it hands out the last one's tokens. Where a
-        # prefill holds the engine's thread, streams would wait out both steps.
+        # prefill holds the engine's thread, streams would wait out both steps. A
+        # request with no seat yet counts too, or two steps' vacancies would be filled
+        # by one prefill of twice the length.
         if (
             self._stock_step_blocks
             and self.switches.burst_ms
             and self._blocker is None
             and any(request.num_in_flight_tokens for request in self.running)
-            and (
-                self._admissible_request_waits()
-                or any(request.is_prefill_chunk for request in self.running)
-            )
+            and (self.waiting or any(r.is_prefill_chunk for r in self.running))
         ):
             return False
         return super().should_schedule()
