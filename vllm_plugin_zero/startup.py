@@ -82,6 +82,10 @@ def activate() -> None:
         from vllm_plugin_zero.hijack import stop_sequences
 
         stop_sequences.apply()
+    if ours:
+        from vllm_plugin_zero.hijack import open_streams
+
+        open_streams.apply()
     _install_metrics(ours)
 
 

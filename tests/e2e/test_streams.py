@@ -1,13 +1,18 @@
 """Streams and clients of a server whose characters often span several tokens."""
 
+import asyncio
 import os
 import signal
 import time
 
 import psutil
 import pytest
+from vllm import AsyncEngineArgs
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
 
 from benchmarks.server import serve
+from tests.engines import greedy
 from tests.models import random_prompts, save_model
 
 LONG = 8000
@@ -74,6 +79,23 @@ def test_a_client_that_disconnects_frees_its_blocks(server):
         time.sleep(0.1)
     assert server.metric("vllm:num_requests_running") == 0
     assert server.metric("vllm:generation_tokens_total") - before < LONG
+
+
+def test_shutdown_ends_open_streams(model, monkeypatch):
+    async def stream_through_a_shutdown():
+        arguments = AsyncEngineArgs(model, max_num_seqs=1, disable_log_stats=True)
+        engine = AsyncLLM.from_engine_args(arguments)
+        stream = engine.generate({"prompt_token_ids": [5, 6, 7]}, greedy(LONG), "open")
+        await anext(stream)
+        # On the loop's own thread, this always beats the engine's aborts to the stream.
+        engine.shutdown(timeout=0)
+        async with asyncio.timeout(10):
+            async for _ in stream:
+                pass
+
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "spawn")
+    with pytest.raises(EngineDeadError):
+        asyncio.run(stream_through_a_shutdown())
 
 
 def assert_nothing_survives(server, send):

@@ -1,0 +1,28 @@
+"""Ends open streams at shutdown, so that the server does not wait for them forever.
+
+vLLM kills the engine, perhaps before it has sent its aborts, and then cancels the
+task that would report its death to the streams. A burst in flight delays those aborts.
+"""
+
+from collections.abc import Callable
+
+from vllm.utils.async_utils import run_in_loop
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.exceptions import EngineDeadError
+
+from vllm_plugin_zero.hijack.registry import apply_hijack
+
+
+def apply() -> None:
+    reason = "fail the streams that shutdown would leave waiting"
+    apply_hijack(AsyncLLM, "shutdown", _shutdown, mode="wrap", reason=reason)
+
+
+def _shutdown(
+    original: Callable[..., None], self: AsyncLLM, timeout: float | None = None
+) -> None:
+    original(self, timeout)
+    # `__del__` comes here too, also when construction failed half way.
+    if (handler := getattr(self, "output_handler", None)) is not None:
+        fail_streams = self.output_processor.propagate_error
+        run_in_loop(handler.get_loop(), fail_streams, EngineDeadError())
