@@ -15,11 +15,11 @@ sys.exit(pytest.main(["--noconftest", "tests/cpu/test_kernels.py", "-k", "bfloat
 """
 ASSEMBLY = """
 from numba import cfunc, types
-from vllm_plugin_zero.cpu.kernels.linear import _linear
+from vllm_plugin_zero.cpu.kernels.linear import _panels
 floats, halves = types.CPointer(types.float32), types.CPointer(types.uint16)
 n = types.int64
 signature = types.void(n, n, halves, floats, n, halves, n, floats, n, n, n)
-print(cfunc(signature)(_linear.function)._library.get_asm_str())
+print(cfunc(signature)(_panels.function)._library.get_asm_str())
 """
 
 

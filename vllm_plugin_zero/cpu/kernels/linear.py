@@ -15,13 +15,14 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 )
 from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
 
-# An item is one panel of the output. Its weights stay in cache for all its rows.
+_FEW_ROWS, _STREAMS = 3, 4
 _PANEL_ROWS, _PANEL_COLUMNS = 64, 24
-_multiply = dot_products([4, 4, 4, 3], reach=1)
+_stream_product = dot_products([_STREAMS] * _FEW_ROWS, lead=256)
+_panel_product = dot_products([4, 4, 4, 3], reach=1)
 
 
 @kernel
-def _linear(
+def _streams(
     start: int,
     stop: int,
     out: Pointer,
@@ -34,6 +35,41 @@ def _linear(
     columns: int,
     depth: int,
 ) -> None:
+    """For few rows, where memory sets the pace. An item is `_STREAMS` columns.
+
+    A core reads several long streams faster than one, so a tile takes its columns
+    from as many equal parts of the range.
+    """
+    sums, a = scratch(_FEW_ROWS * _STREAMS, np.float32), (x, x_stride)
+    first, end, apart = start * _STREAMS, min(stop * _STREAMS, columns), stop - start
+    for column in range(first, first + apart):
+        width = -(-(end - column) // apart)
+        b = at(weight, column * weight_stride), apart * weight_stride
+        _stream_product((sums, np.int64(_STREAMS)), a, b, b[0], rows, width, depth)
+        for c in range(width):
+            place = column + c * apart
+            for r in range(rows):
+                value = sums[r * _STREAMS + c]
+                if address_of(bias):
+                    value += load(bias, place)
+                store(out, r * columns + place, value)
+
+
+@kernel
+def _panels(
+    start: int,
+    stop: int,
+    out: Pointer,
+    x: Pointer,
+    x_stride: int,
+    weight: Pointer,
+    weight_stride: int,
+    bias: Pointer,
+    rows: int,
+    columns: int,
+    depth: int,
+) -> None:
+    """An item is one panel of the output. Its weights stay in cache for all its rows."""
     sums = scratch(_PANEL_ROWS * _PANEL_COLUMNS, np.float32)
     panels_across = -(-columns // _PANEL_COLUMNS)
     for panel in range(start, stop):
@@ -45,7 +81,9 @@ def _linear(
         b = at(weight, column * weight_stride), weight_stride
         # One strip of tiles has only its next tile to wait for.
         ahead = at(b[0], (4 if height <= 4 else width) * weight_stride)
-        _multiply((sums, np.int64(_PANEL_COLUMNS)), a, b, ahead, height, width, depth)
+        _panel_product(
+            (sums, np.int64(_PANEL_COLUMNS)), a, b, ahead, height, width, depth
+        )
         for r in range(height):
             values = at(sums, r * _PANEL_COLUMNS)
             if address_of(bias):
@@ -67,8 +105,12 @@ def linear(
     rows = x.shape[0]
     if rows > 1 and x.dtype != torch.float32:
         x = to_float32(x)  # Once, instead of once for each tile of weights.
-    panels = -(-rows // _PANEL_ROWS) * -(-columns // _PANEL_COLUMNS)
-    _linear[panels, min(rows, _PANEL_ROWS) * _PANEL_COLUMNS * depth](
+    if rows <= _FEW_ROWS:
+        multiply, height, width = _streams, _FEW_ROWS, _STREAMS
+    else:
+        multiply, height, width = _panels, _PANEL_ROWS, _PANEL_COLUMNS
+    items = -(-rows // height) * -(-columns // width)
+    multiply[items, min(rows, height) * width * depth](
         out, x, x.stride(0), weight, weight.stride(0), bias, rows, columns, depth
     )
     return out

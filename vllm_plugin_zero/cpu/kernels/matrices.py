@@ -20,8 +20,8 @@ def _no_rows(out: Any, a: Any, b: Any, rows: int, columns: int, depth: int) -> N
     pass
 
 
-def _dot_strips(height: int, width: int, reach: int, lower: Any) -> Any:
-    wide, narrow = dot_tile(height, width, reach), dot_tile(height, 1, 0)
+def _dot_strips(height: int, width: int, reach: int, lead: int, lower: Any) -> Any:
+    wide, narrow = dot_tile(height, width, reach, lead), dot_tile(height, 1, 0)
 
     @inlined
     def strips(out: Any, a: Any, bs: Any, rows: int, columns: int, depth: int) -> None:
@@ -41,17 +41,18 @@ def _dot_strips(height: int, width: int, reach: int, lower: Any) -> Any:
     return strips
 
 
-def dot_products(widths: list[int], reach: int) -> Any:
+def dot_products(widths: list[int], reach: int = 0, lead: int = 0) -> Any:
     """Build `f(out, a, b, ahead, rows, columns, depth)`, which sets `out = a @ b.T`.
 
     `widths` gives the tile's columns for 1, 2, ... rows. A tile's sums, its shorter
     side and one more vector must fit 16 registers. From the pointer `ahead` on,
     `reach` times the size of `b` is prefetched, evenly over the work, so that memory
-    stays busy while later rows reuse `b`.
+    stays busy while later rows reuse `b`. With `lead`, each row of `b` is instead
+    prefetched that many values ahead of its use.
     """
     strips = _no_rows
     for height, width in enumerate(widths, 1):
-        strips = _dot_strips(height, width, reach, strips)
+        strips = _dot_strips(height, width, reach, lead, strips)
 
     @inlined
     def multiply(

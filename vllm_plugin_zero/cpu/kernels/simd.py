@@ -74,12 +74,12 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     builder.call(prefetch, [address, I32(0), I32(3), I32(1)])
 
 
-def dot_tile(height: int, width: int, reach: int) -> Any:
+def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
     """Build `f(out, a, b, ahead, depth)`, which sets `out = a @ b.T` on a small tile.
 
     Each matrix is (pointer, row stride), `out` is float32 and `depth` a multiple of
     `LANES`. For each vector of depth it prefetches one row of `ahead`, which is at
-    most `reach * width` vectors long.
+    most `reach * width` vectors long, and each row of `b` `lead` values further on.
     """
 
     @intrinsic
@@ -99,6 +99,8 @@ def dot_tile(height: int, width: int, reach: int) -> Any:
                 coming = builder.gep(far, [builder.mul(loop.index, pace)])
                 for i in range(0, reach * width * LANES, 512 // b[0].dtype.bitwidth):
                     _prefetch(builder, builder.gep(coming, [I64(i)]))
+                for c in range(width if lead else 0):
+                    _prefetch(builder, _row(builder, right, c, builder.add(k, I64(lead))))
 
                 @cache
                 def read(of_b: bool, index: int) -> Any:
