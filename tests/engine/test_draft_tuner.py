@@ -20,7 +20,7 @@ class Simulation:
         self.tuner = DraftTuner(K, self.times)
         self.rng = random.Random(0)
 
-    def run(self, acceptance, bursts):
+    def run(self, acceptance, bursts, slowdown=1):
         """Returns tokens per second, where plain rounds make 1, and the choices."""
         tokens, seconds, choices = 0, 0, Counter()
         for _ in range(bursts):
@@ -32,7 +32,8 @@ class Simulation:
             log = np.zeros((1, 1, LOG_WIDTH), dtype=np.int32)
             log[..., ACCEPTED], log[..., DRAFTED] = accepted, drafts
             self.tuner.observe(log)
-            self.times.observe(1, drafts, cost := 1 + drafts * self.cost_per_draft)
+            cost = 1 + drafts * self.cost_per_draft
+            self.times.observe(1, drafts, cost * slowdown)
             tokens, seconds = tokens + accepted + 1, seconds + cost
             choices[drafts] += 1
         return tokens / seconds, choices
@@ -51,6 +52,13 @@ def test_useless_drafts_cost_little(cost_per_draft):
     rate, choices = simulation.run(0.0, 3000)
     assert rate > 0.98
     assert choices[K] > 0
+
+
+def test_a_machine_that_slows_down_is_no_reason_to_draft():
+    simulation = Simulation(cost_per_draft=0.1)
+    simulation.run(0.0, 500)
+    rates = [simulation.run(0.0, 20, slowdown)[0] for slowdown in [1, 1.8] * 50]
+    assert np.mean(rates) > 0.98
 
 
 def test_it_comes_back_when_drafts_pay_again():

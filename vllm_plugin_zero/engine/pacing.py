@@ -4,6 +4,8 @@ from vllm_plugin_zero.config import Switches
 
 # The weight of a new measurement.
 _SMOOTHING = 0.25
+# After this many measurements in a row, an estimate has caught up with its rounds.
+_SETTLED = 6
 
 
 def size_class(batch_size: int) -> int:
@@ -17,16 +19,27 @@ class RoundTimes:
 
     def __init__(self) -> None:
         self._seconds: dict[tuple[int, int], float] = {}
+        # For each size class: the latest speculation length, and how often in a row.
+        self._streaks: dict[int, tuple[int, int]] = {}
 
     def __bool__(self) -> bool:
         return bool(self._seconds)
 
     def observe(self, batch_size: int, drafts: int, seconds: float) -> None:
-        key = size_class(batch_size), drafts
-        known = self._seconds.get(key, seconds)
+        size = size_class(batch_size)
+        known = self._seconds.get((size, drafts), seconds)
         # Interruptions only ever add time, so a fast round is the better evidence.
         weight = _SMOOTHING if seconds > known else 2 * _SMOOTHING
-        self._seconds[key] = known + weight * (min(seconds, 2 * known) - known)
+        updated = known + weight * (min(seconds, 2 * known) - known)
+
+        latest, streak = self._streaks.get(size, (drafts, 0))
+        self._streaks[size] = drafts, (streak + 1 if latest == drafts else 1)
+        if latest == drafts and streak >= _SETTLED and known:
+            # The load or the context has changed, for the lengths not in use too.
+            for key in self._seconds:
+                if key[0] == size:
+                    self._seconds[key] *= updated / known
+        self._seconds[size, drafts] = updated
 
     def measured(self, batch_size: int, drafts: int) -> float | None:
         return self._seconds.get((size_class(batch_size), drafts))

@@ -186,7 +186,8 @@ class ZeroScheduler(Scheduler):
             seconds = output.seconds / plan.rounds
             self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
             if output.log is not None:
-                self.tuner.observe(output.log)
+                if plan.drafts:
+                    self.tuner.observe(output.log)
                 # Or vLLM would take the whole burst for one verification.
                 scheduler_output.scheduled_spec_decode_tokens = {}
         elif plan is not None:

@@ -227,7 +227,7 @@ class ZeroOverheadExecutor:
             stats.burst_tokens += sum(len(update.tokens) for update in updates)
             for kind in self.round.kinds(shape):
                 stats.step_kinds[kind.name] += rounds
-            if log is not None:
+            if log is not None and shape.drafts:
                 # Filler that happens to be right is no accepted proposal.
                 proposed = log[..., PROPOSED]
                 stats.proposed += int(proposed.sum())
