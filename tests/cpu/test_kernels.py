@@ -49,10 +49,10 @@ def test_a_row_does_not_depend_on_its_batch(random):
 
 
 def test_few_rows_fill_every_column_however_the_work_is_divided(random):
-    x, weight, bias = random(4, 4099), random(70, 4099), random(70)
+    x, weight, bias = random(5, 4099), random(70, 4099), random(70)
     expected = linear(x, weight, bias)
     for columns in range(1, 71):
-        rows = columns % 3 + 1
+        rows = columns // 4 % 4 + 1
         actual = linear(x[:rows], weight[:columns], bias[:columns])
         assert torch.equal(actual, expected[:rows, :columns])
 

@@ -15,10 +15,12 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 )
 from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
 
-_FEW_ROWS, _STREAMS = 3, 4
+# A register tile's columns, for 1, 2, 3 and 4 rows.
+_TILE_WIDTHS = 4, 4, 4, 3
+_TILE_VALUES = len(_TILE_WIDTHS) * max(_TILE_WIDTHS)
 _PANEL_ROWS, _PANEL_COLUMNS = 64, 24
-_stream_product = dot_products([_STREAMS] * _FEW_ROWS, lead=256)
-_panel_product = dot_products([4, 4, 4, 3], reach=1)
+_stream_product = dot_products([*_TILE_WIDTHS], lead=256)
+_panel_product = dot_products([*_TILE_WIDTHS], reach=1)
 
 
 @kernel
@@ -35,21 +37,22 @@ def _streams(
     columns: int,
     depth: int,
 ) -> None:
-    """For few rows, where memory sets the pace. An item is `_STREAMS` columns.
+    """For rows that fit one tile, where memory sets the pace. An item is one tile.
 
     A core reads several long streams faster than one, so a tile takes its columns
     from as many equal parts of the range.
     """
-    sums, a = scratch(_FEW_ROWS * _STREAMS, np.float32), (x, x_stride)
-    first, end, apart = start * _STREAMS, min(stop * _STREAMS, columns), stop - start
+    streams, a = _TILE_WIDTHS[rows - 1], (x, x_stride)
+    sums = scratch(_TILE_VALUES, np.float32)
+    first, end, apart = start * streams, min(stop * streams, columns), stop - start
     for column in range(first, first + apart):
         width = -(-(end - column) // apart)
         b = at(weight, column * weight_stride), apart * weight_stride
-        _stream_product((sums, np.int64(_STREAMS)), a, b, b[0], rows, width, depth)
+        _stream_product((sums, streams), a, b, b[0], rows, width, depth)
         for c in range(width):
             place = column + c * apart
             for r in range(rows):
-                value = sums[r * _STREAMS + c]
+                value = sums[r * streams + c]
                 if address_of(bias):
                     value += load(bias, place)
                 store(out, r * columns + place, value)
@@ -79,8 +82,7 @@ def _panels(
         width = min(_PANEL_COLUMNS, columns - column)
         a = at(x, row * x_stride), x_stride
         b = at(weight, column * weight_stride), weight_stride
-        # One strip of tiles has only its next tile to wait for.
-        ahead = at(b[0], (4 if height <= 4 else width) * weight_stride)
+        ahead = at(b[0], width * weight_stride)
         _panel_product(
             (sums, np.int64(_PANEL_COLUMNS)), a, b, ahead, height, width, depth
         )
@@ -105,8 +107,8 @@ def linear(
     rows = x.shape[0]
     if rows > 1 and x.dtype != torch.float32:
         x = to_float32(x)  # Once, instead of once for each tile of weights.
-    if rows <= _FEW_ROWS:
-        multiply, height, width = _streams, _FEW_ROWS, _STREAMS
+    if 0 < rows <= len(_TILE_WIDTHS):
+        multiply, height, width = _streams, rows, _TILE_WIDTHS[rows - 1]
     else:
         multiply, height, width = _panels, _PANEL_ROWS, _PANEL_COLUMNS
     items = -(-rows // height) * -(-columns // width)
