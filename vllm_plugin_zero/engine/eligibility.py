@@ -6,7 +6,7 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.engine.setup import SCHEDULER
+from vllm_plugin_zero.engine.setup import has_our_scheduler
 from vllm_plugin_zero.executor.shapes import MAX_LOGPROBS, max_burst_rows
 
 
@@ -29,7 +29,7 @@ def config_blocker(config: VllmConfig) -> str | None:
         {
             "pooling model": model.runner_type != "generate",
             "diffusion model": config.diffusion_config is not None,
-            "custom scheduler": config.scheduler_config.scheduler_cls != SCHEDULER,
+            "custom scheduler": not has_our_scheduler(config),
             "LoRA": config.lora_config is not None,
             "multimodal model": model.supports_multimodal_inputs or model.uses_mrope,
             "prompt embeddings": model.enable_prompt_embeds,

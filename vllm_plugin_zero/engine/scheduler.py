@@ -2,13 +2,13 @@
 
 import math
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from vllm.sampling_params import SamplingType
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
@@ -22,10 +22,11 @@ from vllm_plugin_zero.engine.eligibility import (
 )
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan, set_plan
 from vllm_plugin_zero.engine.pacing import RoundTimes, rounds_in_budget
+from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
 
 
-class ZeroScheduler(Scheduler):
+class ZeroScheduler(PrefillPacingScheduler):
     """vLLM schedules one token for each request; we add the burst's other rounds.
 
     Their KV slots are reserved as look-ahead. Under async scheduling their tokens
@@ -35,9 +36,8 @@ class ZeroScheduler(Scheduler):
     """
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "ZeroScheduler":
-        if cls is ZeroScheduler and vllm_config.scheduler_config.async_scheduling:
-            cls = ZeroAsyncScheduler
-        return super().__new__(cls)
+        is_async = vllm_config.scheduler_config.async_scheduling
+        return super().__new__(_async_twin(cls) if is_async else cls)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -49,7 +49,6 @@ class ZeroScheduler(Scheduler):
             self.switches = replace(self.switches, burst_ms=0)
             self.tuner.choices = [self.num_spec_tokens]
         self._blocker = config_blocker(self.vllm_config)
-        self._stock_step_blocks = self.vllm_config.device_config.device_type == "cpu"
         self._max_rows = burst_rows(self.vllm_config)
         self._stock_lookahead = self.vllm_config.num_lookahead_tokens
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
@@ -70,21 +69,6 @@ class ZeroScheduler(Scheduler):
         self._stock_only.pop(request.request_id, None)
         self._seeded.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
-
-    def should_schedule(self) -> bool:
-        # The engine starts a step before it hands out the last one's tokens. Where a
-        # prefill holds the engine's thread, streams would wait out both steps. A
-        # request with no seat yet counts too, or two steps' vacancies would be filled
-        # by one prefill of twice the length.
-        if (
-            self._stock_step_blocks
-            and self.switches.burst_ms
-            and self._blocker is None
-            and any(request.num_in_flight_tokens for request in self.running)
-            and (self.waiting or any(r.is_prefill_chunk for r in self.running))
-        ):
-            return False
-        return super().should_schedule()
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         # Until a burst has come back, the worker may yet decline them all.
@@ -221,5 +205,9 @@ class ZeroScheduler(Scheduler):
         return self._reporter.amend(super().make_stats(*args, **kwargs))
 
 
-class ZeroAsyncScheduler(ZeroScheduler, AsyncScheduler):
-    pass
+@cache
+def _async_twin(cls: type[ZeroScheduler]) -> type[ZeroScheduler]:
+    """`cls`, which may be a user's subclass, on top of vLLM's async scheduler."""
+    if issubclass(cls, AsyncScheduler):
+        return cls
+    return type(f"Async{cls.__name__}", (cls, AsyncScheduler), {})

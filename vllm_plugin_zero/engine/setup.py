@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.log import logger
 
@@ -24,3 +26,12 @@ def install_engine(config: "VllmConfig", worker: str) -> None:
         )
     elif scheduling.scheduler_cls is None and config.diffusion_config is None:
         scheduling.scheduler_cls = SCHEDULER
+
+
+def has_our_scheduler(config: "VllmConfig") -> bool:
+    """Whether the engine's scheduler is ours, or a subclass of it."""
+    chosen = config.scheduler_config.scheduler_cls
+    if chosen in (None, SCHEDULER):  # Spares the front end an import of the scheduler.
+        return chosen is not None
+    ours = resolve_obj_by_qualname(SCHEDULER)
+    return issubclass(config.scheduler_config.get_scheduler_cls(), ours)

@@ -11,7 +11,7 @@ from typing import Any
 from vllm.config import VllmConfig
 from vllm.v1.metrics.loggers import StatLoggerManager
 
-from vllm_plugin_zero.engine.setup import SCHEDULER
+from vllm_plugin_zero.engine.setup import has_our_scheduler
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.metrics.prometheus import STATS_KEY, ZeroMetrics
 
@@ -32,7 +32,7 @@ def _init(
     **kwargs: Any,
 ) -> None:
     original(self, vllm_config, *args, **kwargs)
-    if vllm_config.scheduler_config.scheduler_cls == SCHEDULER:
+    if has_our_scheduler(vllm_config):
         name = vllm_config.model_config.served_model_name
         self.zero_metrics = ZeroMetrics(name, self.engine_indexes)
 
