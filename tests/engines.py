@@ -31,7 +31,8 @@ def greedy(max_tokens, **options):
 
 
 class Engine:
-    def __init__(self, model, on=True, env=(), **options):
+    def __init__(self, model, on=True, env=(), bursts=True, **options):
+        """`bursts=False` is for an engine that need not burst although it is `on`."""
         switches = {"VLLM_ZERO_OVERHEAD": str(int(on)), "VLLM_ZERO_BURST_MS": "0"}
         defaults = {
             "dtype": "float32",
@@ -43,6 +44,8 @@ class Engine:
         }
         with patch.dict(os.environ, switches | dict(env)):
             self.llm = LLM(model, **defaults | options)
+        if on and bursts:
+            assert self.runner.executor is not None, self.runner.blocker
         self.stats = None  # What the last `generate` added to the counters.
 
     def __enter__(self):
@@ -95,6 +98,15 @@ class Engine:
             patch.object(tuner, "choose", choose),
         ):
             yield
+
+    @contextmanager
+    def stock_steps(self):
+        """Makes the engine its own oracle, where a second is slow to start."""
+        with patch.object(self.scheduler, "_blocker", "oracle"):
+            yield
+            self.drain()
+        assert self.stats["bursts"] == 0
+        self.llm.reset_prefix_cache()
 
     def drain(self):
         """Run the steps that are still queued after the last answer."""

@@ -20,7 +20,7 @@ _SHAPE = {
     "num_hidden_layers": 2,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 16,
+    "head_dim": 32,  # With fewer, vLLM picks an attention backend that cannot burst.
     "max_position_embeddings": 256,
     "initializer_range": 0.2,
     "bos_token_id": 1,
@@ -30,7 +30,7 @@ _GPT2_SHAPE = {
     "vocab_size": VOCAB,
     "n_embd": HIDDEN,
     "n_layer": 2,
-    "n_head": 4,
+    "n_head": 2,
     "n_positions": 256,
     "initializer_range": 0.2,
     "bos_token_id": 1,
@@ -102,6 +102,7 @@ def save_eagle3(folder, target):
         weights,
         architectures=["LlamaForCausalLMEagle3"],
         draft_vocab_size=VOCAB // 2,
+        eagle_aux_hidden_state_layer_ids=[1, 2],
         eagle_config={"eagle_aux_hidden_state_layer_ids": [1, 2]},
     )
 
@@ -124,10 +125,22 @@ def random_prompts(lengths, seed=0):
     return [[rng.randrange(3, VOCAB) for _ in range(length)] for length in lengths]
 
 
-def transformers_greedy(folder, prompt, count):
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+def _reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager"
     )
+
+
+def transformers_gaps(folder, prompt, tokens):
+    """How far each token's logit is below the best one."""
+    with torch.no_grad():
+        logits = _reference(folder)(torch.tensor([prompt + tokens])).logits[0]
+    logits = logits[len(prompt) - 1 : -1]
+    return (logits.amax(-1) - logits[range(len(tokens)), tokens]).tolist()
+
+
+def transformers_greedy(folder, prompt, count):
+    model = _reference(folder)
     tokens = torch.tensor([prompt])
     with torch.no_grad():
         for _ in range(count):

@@ -149,7 +149,7 @@ def test_counters(zero):
 
 def test_a_small_batch_waits_for_no_recording(llama):
     with (
-        patch("vllm_plugin_zero.executor.executor._AHEAD_SECONDS", float("inf")),
+        patch("vllm_plugin_zero.executor.recordings._AHEAD_SECONDS", float("inf")),
         Engine(llama, max_num_seqs=4) as zero,
         patch.object(zero.runner.zero_device, "record") as record,
     ):

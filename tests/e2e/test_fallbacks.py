@@ -1,14 +1,12 @@
 """What a round cannot do runs through the stock step, and is counted."""
 
 import logging
-from unittest.mock import patch
 
 import pytest
 from vllm.exceptions import VLLMValidationError
 
 from tests.engines import Engine, greedy
 from tests.models import random_prompts
-from vllm_plugin_zero.engine.target import VllmTarget
 
 PROMPTS = random_prompts([4, 9])
 
@@ -46,17 +44,5 @@ def assert_runs_stock_steps(caplog, stock, engine, reason):
     ],
 )
 def test_an_engine_that_cannot_burst_says_why(llama, stock, zero_log, reason, options):
-    with Engine(llama, **options) as engine:
+    with Engine(llama, bursts=False, **options) as engine:
         assert_runs_stock_steps(zero_log, stock, engine, reason)
-
-
-def test_a_round_that_cannot_be_recorded_falls_back(llama, stock, zero_log):
-    score = VllmTarget.score
-
-    def reads_the_device(*args):
-        logits = score(*args)
-        logits.max().item()
-        return logits
-
-    with patch.object(VllmTarget, "score", reads_the_device), Engine(llama) as engine:
-        assert_runs_stock_steps(zero_log, stock, engine, "recording failed")

@@ -27,7 +27,8 @@ def test_an_error_fails_the_engine_with_its_cause(llama, place, no_thread):
         engine.generate(PROMPTS, greedy(20))
         executor = engine.runner.executor
         if place == "replay":
-            fault = patch.dict(executor._replays, dict.fromkeys(executor._replays, fail))
+            replays = executor.recordings.replays
+            fault = patch.dict(replays, dict.fromkeys(replays, fail))
         else:
             fault = patch.object(executor.queries, "update", fail)
         with fault, pytest.raises(Fault, match="the cause"):
@@ -55,27 +56,3 @@ def test_an_id_that_is_aborted_and_reused_gets_its_own_answer(zero, stock, steps
         outputs += front.step()
     assert [Answer.of(outputs[-1].outputs[0])] == stock.generate(PROMPTS[1:], greedy(30))
     zero.assert_idle()
-
-
-def test_bursts_use_reloaded_weights(llama, stock, tmp_path):
-    with Engine(models.save_model(tmp_path, "llama", seed=1)) as engine:
-        before = engine.generate(PROMPTS, greedy(30))
-        engine.llm.collective_rpc("reload_weights", kwargs={"weights_path": llama})
-        engine.llm.reset_prefix_cache()
-        after = engine.generate(PROMPTS, greedy(30))
-        assert before != after == stock.generate(PROMPTS, greedy(30))
-        assert engine.stats["burst_tokens"] == 58
-
-
-def test_recordings_are_dropped_if_weights_move(llama, stock, tmp_path, zero_log):
-    with Engine(models.save_model(tmp_path, "llama", seed=1)) as engine:
-        engine.generate(PROMPTS, greedy(30))
-        for ours, theirs in zip(
-            engine.runner.model.parameters(), stock.runner.model.parameters(), strict=True
-        ):
-            ours.data = theirs.data.clone()
-        engine.runner.on_target_weights_replaced()
-        engine.llm.reset_prefix_cache()
-        assert engine.generate(PROMPTS, greedy(30)) == stock.generate(PROMPTS, greedy(30))
-        assert engine.stats["burst_tokens"] == 58
-    assert "The weights have moved" in zero_log.text

@@ -76,7 +76,7 @@ def decode(engine):
 def off_and_on(model, run=decode, **options):
     answers = []
     for on in (False, True):
-        with Engine(model, on=on, **options) as engine, engine.counting():
+        with Engine(model, on=on, bursts=False, **options) as engine, engine.counting():
             answers.append(run(engine))
     assert answers[0] == answers[1]
     return outcome(engine.stats)

@@ -213,11 +213,7 @@ def test_random_traffic_loses_no_token_and_no_block(cramped, scenario, rounds):
     expected = cramped.plain.generate(
         [r["prompt"] for r in requests], [r["params"] for r in requests]
     )
-    with cramped.zero.bursts_of(rounds):
-        assert cramped.zero.stats["bursts"] > 0
-        answers = traffic.play(cramped.zero, **scenario)
-    traffic.assert_nothing_lost(requests, answers, expected)
-    cramped.zero.assert_idle()
+    traffic.check(cramped.zero, scenario, expected, rounds)
 
 
 def test_filler_is_not_counted_as_proposed(llama, stock):
@@ -255,7 +251,7 @@ def test_per_request_figures_equal_those_of_stock_steps(tmp_path):
 def test_a_verifier_that_rounds_lack_runs_stock_steps(llama, stock):
     config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     config["rejection_sample_method"] = "block"
-    with Engine(llama, speculative_config=config) as zero:
+    with Engine(llama, bursts=False, speculative_config=config) as zero:
         assert zero.generate(PROMPTS[:2], greedy(5)) == stock.generate(
             PROMPTS[:2], greedy(5)
         )

@@ -1,5 +1,6 @@
 """Random arrivals, aborts and preemptions, played against a real engine."""
 
+from hypothesis import assume
 from hypothesis import strategies as st
 
 from tests.engines import Answer, greedy
@@ -63,3 +64,13 @@ def assert_nothing_lost(requests, answers, expected):
             assert answers[index] == whole
         elif index in answers:
             assert answers[index].tokens == whole.tokens[: len(answers[index].tokens)]
+
+
+def check(engine, scenario, expected, rounds):
+    requests = scenario["requests"]
+    with engine.bursts_of(rounds), engine.counting():
+        answers = play(engine, **scenario)
+    assert_nothing_lost(requests, answers, expected)
+    engine.assert_idle()
+    # Traffic may leave no step without a prefill. Such an example does not count.
+    assume(engine.stats["burst_tokens"] > 0)

@@ -71,11 +71,18 @@ def test_random_traffic_loses_no_token_and_no_block(cramped, stock, scenario, ro
     expected = stock.generate(
         [r["prompt"] for r in requests], [r["params"] for r in requests]
     )
-    with cramped.bursts_of(rounds):
-        assert cramped.stats["bursts"] > 0
-        answers = traffic.play(cramped, **scenario)
-    traffic.assert_nothing_lost(requests, answers, expected)
-    cramped.assert_idle()
+    traffic.check(cramped, scenario, expected, rounds)
+
+
+@pytest.mark.cpu
+def test_a_burst_ends_with_its_last_request(zero, stock):
+    [(tokens, _, _)] = stock.generate([[5, 6]], greedy(6))
+    assert tokens[5] not in tokens[:5]
+    with zero.bursts_of(16), zero.counting():
+        zero.generate([[5, 6]], greedy(100, stop_token_ids=tokens[5:]))
+        zero.drain()
+    assert zero.stats["burst_tokens"] == 5
+    assert zero.stats["rounds"] == 5
 
 
 def test_a_burst_is_no_longer_than_the_longest_request_needs(zero):
@@ -84,6 +91,7 @@ def test_a_burst_is_no_longer_than_the_longest_request_needs(zero):
     assert [rounds for rounds, _ in plans] == [16, 5]
 
 
+@pytest.mark.cpu
 @pytest.mark.parametrize(("round_ms", "rounds"), [(25, 1), (3, 3), (0.1, 16)])
 def test_a_burst_fits_the_time_budget(zero, round_ms, rounds):
     scheduler = zero.scheduler

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,18 +23,15 @@ from vllm_plugin_zero.executor.device import Replay, Timing, Wait, zero_overhead
 
 class CpuDevice:
     torch_device = torch.device("cpu")
-    # Recording runs nothing and needs no agreement between workers.
+    # Recording runs nothing, and so no collective.
     records_on_demand = True
 
     def __init__(self, threaded: bool) -> None:
         self._stream = zero_overhead_stream(self.torch_device) if threaded else None
         self._pool = ScratchPool()
         self._last_end = 0.0
-
-    def buckets(self, max_rows: int) -> list[int]:
-        # A padding row costs as much as a real one, so the steps are small.
-        sizes = [*range(1, 16), *range(16, 64, 4), *range(64, max_rows, 8)]
-        return [size for size in sizes if size < max_rows] + [max_rows]
+        # Whether a request is still unfinished after the latest commit.
+        self._go_on = torch.zeros(1, dtype=torch.int64)
 
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(like)
@@ -42,9 +40,9 @@ class CpuDevice:
         return nullcontext()
 
     def record(self, function: Callable[[], None]) -> Replay:
-        return recorder.record(function, self._pool)
+        return partial(recorder.record(function, self._pool), go_on=self._go_on)
 
-    def submit(self, work: Callable[[], None], follows: bool) -> Wait:
+    def submit(self, work: Callable[[], object], follows: bool) -> Wait:
         def timed() -> Timing:
             start = time.perf_counter()
             idle = start - self._last_end if follows else 0.0
@@ -57,6 +55,10 @@ class CpuDevice:
             return self._stream.submit(timed).result
         timing = timed()
         return lambda: timing
+
+    def known_done(self, members: torch.Tensor, done: torch.Tensor) -> bool:
+        kernels.any_unfinished[len(members)](self._go_on, members, done)
+        return not self._go_on.item()
 
     def fence(self) -> None:
         # Tensor operations run at once here, so their only way to queue is to wait.
@@ -71,6 +73,7 @@ class CpuDevice:
 
     def commit(self, rows: int, args: CommitArgs) -> None:
         kernels.commit[rows](*args)
+        kernels.any_unfinished[rows](self._go_on, args.live_rows, args.done)
 
     def publish(self, rows: int, args: PublishArgs) -> None:
         kernels.publish[rows](*args)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch.overrides import TorchFunctionMode
@@ -41,8 +41,8 @@ class _NativeRun:
     calls: bytes = b""
     divided: bool = False
 
-    def __call__(self, repeats: int = 1) -> None:
-        team().run(self.calls, self.divided, repeats)
+    def __call__(self) -> None:
+        team().run(self.calls, self.divided)
 
 
 @dataclass
@@ -56,13 +56,18 @@ class Recording:
         """Whether a replay needs no Python at all."""
         return len(self.steps) == 1 and isinstance(self.steps[0], _NativeRun)
 
-    def __call__(self, repeats: int = 1) -> None:
+    def __call__(self, repeats: int = 1, go_on: torch.Tensor | None = None) -> int:
+        """Replay, until the int64 `go_on` is 0 after a pass. Returns the passes made."""
         if self.is_native:
-            self.steps[0](repeats)  # type: ignore[call-arg]
-            return
-        for _ in range(repeats):
+            run = cast(_NativeRun, self.steps[0])
+            flag = 0 if go_on is None else go_on.data_ptr()
+            return team().run(run.calls, run.divided, repeats, flag)
+        for passes in range(1, repeats + 1):
             for step in self.steps:
                 step()
+            if go_on is not None and not go_on.item():
+                return passes
+        return repeats
 
 
 @contextmanager

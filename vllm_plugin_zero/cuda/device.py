@@ -34,10 +34,6 @@ class CudaDevice:
         self._last_end: torch.cuda.Event | None = None
         self._borrowed: list[Any] = []
 
-    def buckets(self, max_rows: int) -> list[int]:
-        sizes = [1, 2, 4, *range(8, 64, 8), *range(64, max_rows, 16)]
-        return [size for size in sizes if size < max_rows] + [max_rows]
-
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
 
@@ -59,20 +55,22 @@ class CudaDevice:
             torch.cuda.graph(graph, pool, stream=torch.cuda.current_stream()),
         ):
             function()
-        # vLLM drops its top-k scratch when it outgrows it, but this graph will not.
+        # The graph holds the address of vLLM's top-k scratch, which vLLM frees when it
+        # needs a larger one. Keep it alive.
         self._borrowed += [
             *topk_topp_triton._TRITON_BUFFER_CACHE.values(),
             *topk_topp_triton._TRITON_TABLE_CACHE.values(),
             *topk_topp_triton._TRITON_SPLIT_CACHE.values(),
         ]
 
-        def replay(rounds: int) -> None:
+        def replay(rounds: int) -> int:
             for _ in range(rounds):
                 graph.replay()
+            return rounds
 
         return replay
 
-    def submit(self, work: Callable[[], None], follows: bool) -> Wait:
+    def submit(self, work: Callable[[], object], follows: bool) -> Wait:
         start = torch.cuda.Event(enable_timing=True)
         # A blocking event sleeps instead of polling under the driver's lock.
         end = torch.cuda.Event(enable_timing=True, blocking=True)
@@ -87,6 +85,9 @@ class CudaDevice:
             return Timing(start.elapsed_time(end) / 1e3, idle / 1e3)
 
         return wait
+
+    def known_done(self, members: torch.Tensor, done: torch.Tensor) -> bool:
+        return False
 
     def fence(self) -> None:
         # All work is on the dedicated stream, and so in order. But the current stream

@@ -5,10 +5,12 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.cuda.device import CudaDevice
-from vllm_plugin_zero.engine.eligibility import burst_rows, config_blocker
+from vllm_plugin_zero.engine.batch_sizes import batch_sizes
+from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
-from vllm_plugin_zero.executor.shapes import Sampling, draft_counts
+from vllm_plugin_zero.executor.recordings import sizes_by_drafts
+from vllm_plugin_zero.executor.shapes import Sampling
 
 # A logit is held in 16 bits, in float32, and again by the sampler's kernels.
 _BYTES_PER_LOGIT = 10
@@ -34,10 +36,10 @@ class ZeroCudaRunner(ZeroModelRunner):
         """Activations share the pool of vLLM's graphs, which hold no logits."""
         if config_blocker(self.vllm_config) is not None:
             return 0
-        rows, drafts = burst_rows(self.vllm_config), self.num_speculative_steps
-        variants = len(draft_counts(drafts)) * len(Sampling)
-        graphs = len(self.zero_device.buckets(rows)) * variants
-        logits = rows * (drafts + 1) * self.vocab_size
+        sizes, drafts = batch_sizes(self.vllm_config), self.num_speculative_steps
+        recorded = sizes_by_drafts(sizes, drafts, on_demand=False).values()
+        graphs = sum(map(len, recorded)) * len(Sampling)
+        logits = sizes[-1] * (drafts + 1) * self.vocab_size
         return logits * _BYTES_PER_LOGIT + graphs * _BYTES_PER_GRAPH
 
 

@@ -6,20 +6,13 @@ from vllm import envs
 from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
+from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.setup import has_our_scheduler
-from vllm_plugin_zero.executor.shapes import MAX_LOGPROBS, max_burst_rows
+from vllm_plugin_zero.executor.shapes import MAX_LOGPROBS
 
 
 def first_reason(checks: Mapping[str, object]) -> str | None:
     return next((reason for reason, applies in checks.items() if applies), None)
-
-
-def burst_rows(config: VllmConfig) -> int:
-    """The largest batch that bursts."""
-    limits = config.scheduler_config
-    return max_burst_rows(
-        limits.max_num_seqs, limits.max_num_batched_tokens, config.num_speculative_tokens
-    )
 
 
 def config_blocker(config: VllmConfig) -> str | None:
@@ -54,7 +47,7 @@ def config_blocker(config: VllmConfig) -> str | None:
             "trace replay": model.enable_trace_replay,
             "sampling masks": model.return_sampling_mask,
             "NaN counting": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
-            "max_num_batched_tokens too small": burst_rows(config) < 1,
+            "no batch size to record": not batch_sizes(config),
         }
     ) or _speculation_blocker(config)
 

@@ -32,6 +32,8 @@ def get_plan(step: SchedulerOutput) -> BurstPlan | str | None:
 @dataclass(slots=True)
 class BurstOutput(ModelRunnerOutput):
     rounds: list[int] = field(default_factory=list)  # For each request.
+    rounds_run: int = 0
+    host_seconds: float | None = None
     seconds: float = 0.0
     idle_seconds: float = 0.0
     log: np.ndarray | None = None  # As in BurstResult.

@@ -1,4 +1,10 @@
-"""Chooses a burst's length from measured round times."""
+"""Chooses a burst's length from measured host and round times."""
+
+import math
+import os
+from dataclasses import replace
+
+from vllm.config import VllmConfig
 
 from vllm_plugin_zero.config import Switches
 
@@ -6,6 +12,31 @@ from vllm_plugin_zero.config import Switches
 _SMOOTHING = 0.25
 # After this many measurements in a row, an estimate has caught up with its rounds.
 _SETTLED = 6
+# The host's time is scattered, so it is averaged for longer than a round's.
+_HOST_SMOOTHING = 0.125
+# A burst outlasts the host's mean time by this share, and this many mean deviations.
+_HOST_MARGIN, _HOST_DEVIATIONS = 0.2, 3
+# The default budget where bursts are only as long as the host needs. A burst that is
+# shorter than that delays a request just as much, and leaves the device idle.
+_HIDING_BURST_MS = 100.0
+
+
+def hides_host(config: VllmConfig) -> bool:
+    """Whether the host's work for one burst can pass while the device runs another."""
+    in_background = config.device_config.device_type != "cpu"
+    return in_background and config.scheduler_config.async_scheduling
+
+
+def engine_switches(config: VllmConfig) -> Switches:
+    """The switches, with the time budget that applies to this engine."""
+    switches = Switches.from_env()
+    if config.parallel_config.distributed_executor_backend == "external_launcher":
+        return replace(
+            switches, burst_ms=0
+        )  # Each rank schedules, so no clock may decide.
+    if hides_host(config) and not os.environ.get("VLLM_ZERO_BURST_MS", "").strip():
+        return replace(switches, burst_ms=_HIDING_BURST_MS)
+    return switches
 
 
 def size_class(batch_size: int) -> int:
@@ -58,9 +89,34 @@ class RoundTimes:
         )
 
 
-def rounds_in_budget(switches: Switches, round_seconds: float | None) -> int:
+class HostTime:
+    """Seconds that a burst should last, for the host to have queued the next in time."""
+
+    def __init__(self) -> None:
+        self._mean = self._deviation = 0.0
+
+    def observe(self, seconds: float) -> None:
+        if not self._mean:
+            self._mean = seconds
+        # One long pause, such as a garbage collection, says little about the next step.
+        error = min(seconds - self._mean, self._mean)
+        self._mean += _HOST_SMOOTHING * error
+        self._deviation += _HOST_SMOOTHING * (abs(error) - self._deviation)
+
+    @property
+    def seconds(self) -> float:
+        return (1 + _HOST_MARGIN) * self._mean + _HOST_DEVIATIONS * self._deviation
+
+
+def choose_rounds(
+    switches: Switches, round_seconds: float | None, host_seconds: float | None
+) -> int:
+    """The fewest rounds that hide the host, or else the most that the budget allows."""
     if not switches.burst_ms:
         return switches.max_rounds
     if not round_seconds:
         return 1
-    return int(min(max(switches.burst_ms / 1e3 / round_seconds, 1), switches.max_rounds))
+    rounds = min(int(switches.burst_ms / 1e3 / round_seconds), switches.max_rounds)
+    if host_seconds is not None:
+        rounds = min(rounds, math.ceil(host_seconds / round_seconds))
+    return max(rounds, 1)

@@ -32,7 +32,7 @@ class StepReporter:
         scheduler = self._scheduler
         self._counts = {
             "bursts": 1,
-            "rounds": plan.rounds,
+            "rounds": output.rounds_run,
             "device_seconds": output.seconds,
             "host_wait_seconds": output.idle_seconds,
         }

@@ -1,13 +1,13 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
 from importlib.metadata import version
-from itertools import accumulate, chain
+from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.parallel_state import get_tp_group, is_global_first_rank
+from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -15,12 +15,17 @@ from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.penalties import use_penalty
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from vllm_plugin_zero.config import Switches, ZeroConfig
+from vllm_plugin_zero.config import ZeroConfig
 from vllm_plugin_zero.engine.attention import attention_blocker
+from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.drafters import drafter_blocker, make_drafter
 from vllm_plugin_zero.engine.eligibility import config_blocker, first_reason
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan
+from vllm_plugin_zero.engine.pacing import engine_switches
+from vllm_plugin_zero.engine.ranks import TensorParallelRanks
+from vllm_plugin_zero.engine.self_check import self_check
 from vllm_plugin_zero.engine.target import VllmTarget
+from vllm_plugin_zero.engine.weights import WeightWatch
 from vllm_plugin_zero.executor import SpecStepKind, ZeroOverheadExecutor
 from vllm_plugin_zero.executor.burst import Burst
 from vllm_plugin_zero.executor.device import Device
@@ -38,7 +43,7 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
         self._request_ids, self._burst = request_ids, burst
 
     def get_output(self) -> BurstOutput:
-        updates, timing, log, logprobs = self._burst.result()
+        updates, rounds, timing, host_seconds, log, logprobs = self._burst.result()
         if logprobs is not None:
             starts = accumulate((len(update.tokens) for update in updates), initial=0)
             logprobs = LogprobsLists(*logprobs, list(starts))
@@ -46,6 +51,8 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
             req_ids=self._request_ids,
             sampled_token_ids=[update.tokens for update in updates],
             rounds=[update.rounds for update in updates],
+            rounds_run=rounds,
+            host_seconds=host_seconds,
             seconds=timing.busy,
             idle_seconds=timing.idle_before,
             log=log,
@@ -60,16 +67,16 @@ class ZeroModelRunner(GPUModelRunner):
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
         self.zero_device = zero_device
-        self.switches = Switches.from_env()
+        self.switches = engine_switches(vllm_config)
         self.executor: ZeroOverheadExecutor | None = None
         self.blocker: str | None = None  # Why there is no executor, if one was wanted.
         self.stats = Stats()
-        self._recorded_addresses: list[int] = []
+        self._weights: WeightWatch | None = None
         self._pending: PendingBurstOutput | None = None
 
     @torch.inference_mode()
     def start_executor(self, device_blocker: str | None = None) -> None:
-        """Record the rounds, or find out why not. Needs the KV cache."""
+        """Record the rounds and check them, or find out why not. Needs the KV cache."""
         if not self.switches.overhead or self.executor or self.blocker:
             return
         self.blocker = (
@@ -78,27 +85,34 @@ class ZeroModelRunner(GPUModelRunner):
         if self.blocker is not None:
             return
         target = VllmTarget(self)
-        executor = ZeroOverheadExecutor(
+        self.executor = ZeroOverheadExecutor(
             ZeroConfig.from_vllm_config(self.vllm_config),
             self.zero_device,
             target,
             make_drafter(self, target, self.zero_device),
             bursts_in_flight=self.vllm_config.max_concurrent_batches,
+            batch_sizes=batch_sizes(self.vllm_config),
         )
+        ranks, failure = TensorParallelRanks(), "recording failed"
         try:
-            executor.warm_up()
-        except Exception:
-            logger.warning("Could not record a round.", exc_info=True)
-            self.blocker = "recording failed"
-        # A worker that burst while another did not would hang in a collective.
-        if (group := get_tp_group()).world_size > 1:
-            blockers: list[str | None] = [None] * group.world_size
-            torch.distributed.all_gather_object(blockers, self.blocker, group.cpu_group)
-            self.blocker = next(filter(None, blockers), None)
-        if self.blocker is None:
-            self.executor, self._recorded_addresses = executor, self._weight_addresses()
-        else:
-            executor.shutdown()
+            self.executor.warm_up(ranks)
+            self._weights, failure = WeightWatch(self._models), "self-check failed"
+            self_check(self, ranks)
+            self.executor.reset()
+        except Exception as error:
+            logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
+            self.blocker = failure
+            self._stop_executor()
+
+    def _models(self) -> list[torch.nn.Module]:
+        return [m for m in (self.model, self.get_draft_model()) if m is not None]
+
+    def _stop_executor(self) -> None:
+        if self.executor is not None:
+            self.executor.shutdown()
+        if self._weights is not None:
+            self._weights.close()
+        self.executor = self._weights = None
 
     def finish_start_up(self) -> None:
         """Forget the warm-up's steps, and say what is active."""
@@ -179,8 +193,11 @@ class ZeroModelRunner(GPUModelRunner):
     def execute_model(
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
-        self.zero_device.fence()
         plan = get_plan(scheduler_output)
+        # Before the fence, so that on a CPU this overlaps the burst that is running.
+        if isinstance(plan, BurstPlan):
+            self._drop_stale_recordings()
+        self.zero_device.fence()
         if self.executor is None or not isinstance(plan, BurstPlan):
             output = super().execute_model(scheduler_output, *args, **kwargs)
             if scheduler_output.num_scheduled_tokens and not kwargs.get("dummy_run"):
@@ -232,20 +249,15 @@ class ZeroModelRunner(GPUModelRunner):
         self.zero_device.fence()
         super().reload_weights(*args, **kwargs)
 
-    def on_target_weights_replaced(self) -> None:
-        super().on_target_weights_replaced()
-        # vLLM reloads in place, for the sake of its own graphs. Trust, but check.
-        if self.executor and self._weight_addresses() != self._recorded_addresses:
-            logger.warning("The weights have moved, so the recorded rounds are dropped.")
-            self.executor.discard_recordings()
-            self._recorded_addresses = self._weight_addresses()
-
-    def _weight_addresses(self) -> list[int]:
-        models = filter(None, (self.model, self.get_draft_model()))
-        return [t.data_ptr() for m in models for t in chain(m.parameters(), m.buffers())]
+    def _drop_stale_recordings(self) -> None:
+        if self.executor and self._weights and self._weights.moved():
+            logger.warning(
+                "The weights have moved, so the recorded rounds are dropped. "
+                "Update weights in place, as with `p.data.copy_(new)`, to keep them."
+            )
+            self.executor.drain()
+            self.executor.recordings.discard()
 
     def shutdown(self) -> None:
-        if self.executor is not None:
-            executor, self.executor = self.executor, None
-            executor.shutdown()
+        self._stop_executor()
         super().shutdown()

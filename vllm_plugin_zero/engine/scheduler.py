@@ -1,7 +1,6 @@
 """Turns vLLM's decode steps into bursts, and keeps its token counts right."""
 
 import math
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -13,15 +12,18 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.config import Switches
+from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.draft_tuner import DraftTuner
-from vllm_plugin_zero.engine.eligibility import (
-    burst_rows,
-    config_blocker,
-    request_blocker,
-)
+from vllm_plugin_zero.engine.eligibility import config_blocker, request_blocker
+from vllm_plugin_zero.engine.lookahead import reserve_rounds
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan, set_plan
-from vllm_plugin_zero.engine.pacing import RoundTimes, rounds_in_budget
+from vllm_plugin_zero.engine.pacing import (
+    HostTime,
+    RoundTimes,
+    choose_rounds,
+    engine_switches,
+    hides_host,
+)
 from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
 
@@ -29,7 +31,7 @@ from vllm_plugin_zero.engine.reporting import StepReporter
 class ZeroScheduler(PrefillPacingScheduler):
     """vLLM schedules one token for each request; we add the burst's other rounds.
 
-    Their KV slots are reserved as look-ahead. Under async scheduling their tokens
+    Their KV slots come from the blocks left over. Under async scheduling their tokens
     are also booked at once, because the next step is scheduled before this one
     returns and the runner takes the counts as upper bounds. The output then
     settles the difference.
@@ -37,23 +39,22 @@ class ZeroScheduler(PrefillPacingScheduler):
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "ZeroScheduler":
         is_async = vllm_config.scheduler_config.async_scheduling
-        return super().__new__(_async_twin(cls) if is_async else cls)
+        chosen: type = cls
+        return super().__new__(_async_twin(chosen) if is_async else chosen)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.switches = Switches.from_env()
+        self.switches = engine_switches(self.vllm_config)
         self._round_times = RoundTimes()
+        self._host_time = HostTime() if hides_host(self.vllm_config) else None
         self.tuner = DraftTuner(self.num_spec_tokens, self._round_times)
         if self.parallel_config.distributed_executor_backend == "external_launcher":
             # Each rank has its own scheduler there, so no clock may decide.
-            self.switches = replace(self.switches, burst_ms=0)
             self.tuner.choices = [self.num_spec_tokens]
         self._blocker = config_blocker(self.vllm_config)
-        self._max_rows = burst_rows(self.vllm_config)
-        self._stock_lookahead = self.vllm_config.num_lookahead_tokens
+        self._max_rows = max(batch_sizes(self.vllm_config), default=0)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
         self._seeded: set[str] = set()
-        self._longest = BurstPlan(rounds=1, drafts=self.num_spec_tokens)
         self._reporter = StepReporter(self)
 
     def add_request(self, request: Request) -> None:
@@ -70,22 +71,19 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._seeded.discard(request.request_id)
         return super()._free_request(request, *args, **kwargs)
 
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        # Until a burst has come back, the worker may yet decline them all.
-        if self._round_times:
-            self._longest = self._longest_burst()
-            self.num_lookahead_tokens = self._stock_lookahead + self._longest.tokens - 1
-        return super().schedule(*args, **kwargs)
-
-    def _longest_burst(self) -> BurstPlan:
-        batch_size, drafts = len(self.running), self.num_spec_tokens
+    def _longest_burst(self, batch_size: int) -> tuple[int, int]:
+        """Its rounds, and the drafts that each verifies."""
+        drafts = self.num_spec_tokens
+        if not self._round_times:  # The worker may yet decline every burst.
+            return 1, drafts
         # Which tokens a seed yields depends on the drafts, so they must not vary.
         if drafts and not any(r.request_id in self._seeded for r in self.running):
             drafts = self.tuner.choose(batch_size)
         seconds = self._round_times.estimate(batch_size, drafts)
+        host_seconds = self._host_time.seconds if self._host_time else None
         # vLLM sizes sliding-window caches for this many tokens in each step.
         fitting = max(self.max_num_scheduled_tokens // (drafts + 1), 1)
-        return BurstPlan(min(rounds_in_budget(self.switches, seconds), fitting), drafts)
+        return min(choose_rounds(self.switches, seconds, host_seconds), fitting), drafts
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         plan = self._plan(scheduler_output)
@@ -94,7 +92,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         if isinstance(plan, BurstPlan) and self.num_spec_tokens:
             # A stock step that follows must not verify drafts that were not made.
             scheduler_output.num_spec_tokens_to_schedule = plan.drafts
-            self.tuner.launched(len(self.running), plan.drafts)
+            self.tuner.launched(len(scheduler_output.num_scheduled_tokens), plan.drafts)
         super()._update_after_schedule(scheduler_output)
         if isinstance(plan, BurstPlan) and self.scheduler_config.async_scheduling:
             self._book(scheduler_output, plan)
@@ -117,9 +115,10 @@ class ZeroScheduler(PrefillPacingScheduler):
         if len(requests) > self._max_rows:
             return "batch too large"
 
-        rounds, drafts = self._longest.rounds, self._longest.drafts
+        rounds, drafts = self._longest_burst(len(requests))
         if self.num_spec_tokens:
-            # Rows of one width cannot be cut short at the limit, as vLLM's are.
+            # A round scores K+1 tokens for every request, so stop bursting before any
+            # would pass `max_model_len`.
             room = self.max_model_len - max(r.num_computed_tokens for r in requests)
             rounds = min(rounds, (room - self.num_spec_tokens - 1) // (drafts + 1))
             if rounds < 1:
@@ -128,7 +127,9 @@ class ZeroScheduler(PrefillPacingScheduler):
                 return None  # Nothing may be booked for a worker that might decline.
         if self._admissible_request_waits():
             rounds = 1
-        return BurstPlan(min(rounds, self._rounds_needed(requests, drafts)), drafts)
+        rounds = min(rounds, self._rounds_needed(requests, drafts))
+        rounds = reserve_rounds(self, step, rounds, drafts + 1)
+        return BurstPlan(rounds, drafts) if rounds else "no free KV block"
 
     def _rounds_needed(self, requests: list[Request], drafts: int) -> int:
         per_round = self.tuner.expected_tokens(drafts)
@@ -167,8 +168,11 @@ class ZeroScheduler(PrefillPacingScheduler):
         if isinstance(plan, BurstPlan) and isinstance(output, BurstOutput):
             self._settle(scheduler_output, plan, output)
             self._reporter.burst(plan, output)
-            seconds = output.seconds / plan.rounds
-            self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
+            if output.rounds_run:
+                seconds = output.seconds / output.rounds_run
+                self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
+            if self._host_time and output.host_seconds:
+                self._host_time.observe(output.host_seconds)
             if output.log is not None:
                 if plan.drafts:
                     self.tuner.observe(output.log)
@@ -206,7 +210,7 @@ class ZeroScheduler(PrefillPacingScheduler):
 
 
 @cache
-def _async_twin(cls: type[ZeroScheduler]) -> type[ZeroScheduler]:
+def _async_twin(cls: type) -> type:
     """`cls`, which may be a user's subclass, on top of vLLM's async scheduler."""
     if issubclass(cls, AsyncScheduler):
         return cls

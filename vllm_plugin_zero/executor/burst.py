@@ -14,7 +14,10 @@ from vllm_plugin_zero.executor.queries import QueryUpdate
 
 class BurstResult(NamedTuple):
     updates: list[QueryUpdate]
+    rounds: int  # Those that ran.
     timing: Timing
+    # What the host needed to get from one burst to the next, if only bursts came before.
+    host_seconds: float | None
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.
     log: np.ndarray | None
@@ -50,12 +53,19 @@ class Burst:
 
 @dataclass
 class HostSlot:
-    """One burst's end of both copies. The next is queued before this one is read."""
+    """Pinned host buffers for one burst: its row list going in, its results coming out.
+
+    There are several, because the next burst is queued before this one is read.
+    """
 
     members: torch.Tensor
     results: torch.Tensor
     logprobs: torch.Tensor
     burst: Burst | None = None
+    rounds: int = 0
+    # In seconds of `time.perf_counter`.
+    launched: float = 0.0
+    finished: float = 0.0
 
     def drain(self) -> None:
         """Finish with the burst that last used the slot, even if nobody asks for it."""

@@ -15,8 +15,8 @@ from vllm_plugin_zero.executor.buffers import (
     PublishArgs,
 )
 
-# Runs a recorded function the given number of times.
-Replay = Callable[[int], None]
+# Runs a recorded round up to the given number of times, and returns how often it did.
+Replay = Callable[[int], int]
 
 
 class Timing(NamedTuple):
@@ -35,9 +35,6 @@ class Device(Protocol):
     # Whether a shape may be recorded at first use rather than at start-up.
     records_on_demand: bool
 
-    def buckets(self, max_rows: int) -> list[int]:
-        """The batch sizes to record, ascending and ending in `max_rows`."""
-
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         """Host memory that copies to and from the device without blocking."""
 
@@ -47,12 +44,15 @@ class Device(Protocol):
     def record(self, function: Callable[[], None]) -> Replay:
         """Record what `function` launches, without running it."""
 
-    def submit(self, work: Callable[[], None], follows: bool) -> Wait:
+    def submit(self, work: Callable[[], object], follows: bool) -> Wait:
         """Run `work` on the dedicated stream, after all that came before.
 
         `follows` says that nothing ran since the last submission, so that the time
         between the two was idle.
         """
+
+    def known_done(self, members: torch.Tensor, done: torch.Tensor) -> bool:
+        """Whether all `members` have finished, if the host can tell without waiting."""
 
     def fence(self) -> None:
         """Order the caller's next tensor operations after the submitted work."""

@@ -38,6 +38,11 @@ class Round:
     def kinds(self, shape: RoundShape) -> list[SpecStepKind]:
         return round_kinds(self.drafter.num_proposals(shape) if self.drafter else 0)
 
+    def plan(self, shape: RoundShape) -> None:
+        self.target.plan(shape)
+        if self.drafter is not None:
+            self.drafter.plan(shape)
+
     def run(self, shape: RoundShape) -> None:
         context, batch, queries = self.context, self.batch, self.queries
         live_rows = batch.live_rows[: shape.rows]

@@ -1,11 +1,8 @@
 """The shapes that rounds are recorded in. Scheduler and workers share this."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import NamedTuple
-
-# Beyond these the device is the bottleneck, and a recording only costs memory.
-_MAX_ROWS, _MAX_TOKENS = 256, 512
-
 
 # The most alternatives for a token that a round returns; also the OpenAI API's limit.
 MAX_LOGPROBS = 20
@@ -34,13 +31,15 @@ class RoundShape(NamedTuple):
         return self.rows * self.width
 
 
-def max_burst_rows(max_num_seqs: int, max_num_tokens: int, num_drafts: int) -> int:
-    """The largest batch that bursts."""
-    # A draft model's first pass takes one token more than the target's.
-    width = num_drafts + 2 if num_drafts else 1
-    return min(max_num_seqs, _MAX_ROWS, min(max_num_tokens, _MAX_TOKENS) // width)
-
-
 def draft_counts(num_drafts: int) -> list[int]:
     """The speculation lengths to choose from: all, half and none."""
     return sorted({num_drafts, num_drafts // 2, 0}, reverse=True)
+
+
+def sparse(sizes: Sequence[int]) -> list[int]:
+    """Few of the ascending `sizes`, such that padding adds at most a half."""
+    kept = [sizes[-1]]
+    for size in reversed(sizes):
+        if kept[-1] > 1.5 * size:
+            kept.append(size)
+    return kept[::-1]

@@ -135,6 +135,16 @@ def commit(
 
 
 @kernel
+def any_unfinished(
+    start: int, stop: int, answer: Pointer, rows: Pointer, done: Pointer
+) -> None:
+    answer[0] = 0
+    for i in range(start, stop):
+        if rows[i] >= 0 and not done[rows[i]]:
+            answer[0] = 1
+
+
+@kernel
 def publish(
     start: int,
     stop: int,

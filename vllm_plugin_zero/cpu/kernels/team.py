@@ -91,19 +91,30 @@ def _spin(spins: int) -> int:
     return spins + 1
 
 
-def _lead(board: Pointer, calls: Pointer, count: int, repeats: int) -> None:
-    for index in range(count * repeats):
-        call = at(calls, index % count * _CALL_WORDS)
-        if call[_TASKS] == 1:
-            _invoke(call, 0, call[_ITEMS])
-            continue
-        board[_CURRENT_CALL] = address_of(call)
-        board[_FIRST_TICKET] = board[_POSTED]
-        atomic_add(board, _POSTED, call[_TASKS])
-        _take_tasks(board)
-        spins = 0
-        while atomic_load(board, _FINISHED) < board[_POSTED]:
-            spins = _spin(spins)
+@inlined
+def _share(board: Pointer, call: Pointer) -> None:
+    board[_CURRENT_CALL] = address_of(call)
+    board[_FIRST_TICKET] = board[_POSTED]
+    atomic_add(board, _POSTED, call[_TASKS])
+    _take_tasks(board)
+    spins = 0
+    while atomic_load(board, _FINISHED) < board[_POSTED]:
+        spins = _spin(spins)
+
+
+def _lead(
+    board: Pointer, calls: Pointer, count: int, repeats: int, go_on: Pointer
+) -> int:
+    for passes in range(1, repeats + 1):
+        for index in range(count):
+            call = at(calls, index * _CALL_WORDS)
+            if call[_TASKS] == 1:
+                _invoke(call, 0, call[_ITEMS])
+            else:
+                _share(board, call)
+        if address_of(go_on) and not go_on[0]:
+            return passes
+    return repeats
 
 
 def _help(board: Pointer) -> None:
@@ -119,31 +130,34 @@ class Team:
         self.size = thread_count()
         words, size = types.CPointer(types.int64), types.int64
         self._code = (
-            compile_native(_lead, types.void(words, words, size, size)),
+            compile_native(_lead, size(words, words, size, size, words)),
             compile_native(_help, types.void(words)),
         )
         pointer, integer = ctypes.c_void_p, ctypes.c_int64
-        self._lead = ctypes.CFUNCTYPE(None, pointer, pointer, integer, integer)(
-            self._code[0].address
-        )
+        self._lead = ctypes.CFUNCTYPE(
+            integer, pointer, pointer, integer, integer, pointer
+        )(self._code[0].address)
         self._help = ctypes.CFUNCTYPE(None, pointer)(self._code[1].address)
         self._board = (ctypes.c_int64 * 32)()
         self._leading = threading.Lock()
         self._wanted = threading.Event()
         self._helpers = 0
 
-    def run(self, calls: bytes, divided: bool, repeats: int = 1) -> None:
-        """Run packed calls in order. `divided` says that some have several tasks."""
+    def run(self, calls: bytes, divided: bool, repeats: int = 1, go_on: int = 0) -> int:
+        """Run packed calls in order. `divided` says that some have several tasks.
+
+        Repeating ends early once the int64 at the address `go_on` is 0. Returns the
+        number of passes.
+        """
         count = len(calls) // CALL.size
         if not divided:
-            self._lead(None, calls, count, repeats)
-            return
+            return self._lead(None, calls, count, repeats, go_on)
         with self._leading:
             self._board[_BUSY] = 1
             try:
                 if not self._wanted.is_set():
                     self._wake_helpers()
-                self._lead(self._board, calls, count, repeats)
+                return self._lead(self._board, calls, count, repeats, go_on)
             finally:
                 self._board[_BUSY] = 0
 

@@ -1,0 +1,97 @@
+"""At start-up a wrong round is caught, and a right one leaves no trace."""
+
+import multiprocessing
+import os
+from contextlib import nullcontext
+from unittest.mock import patch
+
+import pytest
+import torch
+from vllm import LLM
+from vllm.distributed import get_tensor_model_parallel_rank
+
+from tests import faults
+from tests.e2e.test_fallbacks import PROMPTS, assert_runs_stock_steps
+from tests.engines import Engine, greedy
+from vllm_plugin_zero.engine import runner
+
+
+@pytest.mark.parametrize(
+    ("fault", "reason", "cause"),
+    [
+        (faults.host_read, "recording failed", ""),
+        (faults.wrong_logits, "self-check failed", "where a stock step chose"),
+        (faults.stale_positions, "self-check failed", "where a stock step chose"),
+        (faults.top_k_ignored, "self-check failed", "where a stock step chose"),
+        (faults.wrong_logprobs, "self-check failed", "a logprob of"),
+    ],
+)
+def test_a_wrong_round_means_stock_steps(llama, stock, zero_log, fault, reason, cause):
+    with fault(), Engine(llama, bursts=False, max_num_seqs=3) as engine:
+        assert_runs_stock_steps(zero_log, stock, engine, reason)
+    assert cause in zero_log.text
+
+
+def test_rounding_is_no_fault(llama):
+    with faults.rounding(), Engine(llama, max_num_seqs=3) as engine:
+        engine.generate(PROMPTS, greedy(20))
+    assert engine.stats["burst_tokens"] == 38
+
+
+def test_it_leaves_no_trace(llama):
+    def state_and_answers():
+        suffix = {"method": "suffix", "num_speculative_tokens": 2}
+        with Engine(llama, speculative_config=suffix, max_num_seqs=3) as engine:
+            state = [cache[1:].clone() for cache in engine.runner.kv_caches]
+            state.append(engine.runner.speculator.corpus.clone())
+            stats = engine.llm.collective_rpc("zero_stats")[0]
+            assert not any(stats.values())
+            with engine.bursts_of(4, drafts=2):
+                return state, engine.generate(PROMPTS, greedy(20, temperature=1.0))
+
+    with patch.object(runner, "self_check", wraps=runner.self_check) as spy:
+        state, unseeded = state_and_answers()
+    spy.assert_called_once()
+    with patch.object(runner, "self_check"):
+        untouched, expected = state_and_answers()
+    assert all(map(torch.equal, state, untouched))
+    assert unseeded == expected
+
+
+def test_an_engine_with_no_room_for_it_says_so(llama, zero_log):
+    with Engine(llama, max_model_len=8, max_num_seqs=1) as engine:
+        engine.generate([[5]], greedy(5))
+    assert engine.stats["burst_tokens"] == 4
+    assert "no room for the start-up self-check" in zero_log.text
+
+
+def serve_with_a_fault_on_rank_1(model, fault, results):
+    """In a process of its own, from which vLLM forks the workers."""
+    start = runner.ZeroModelRunner.start_executor
+
+    def start_with_fault(self):
+        with fault() if get_tensor_model_parallel_rank() == 1 else nullcontext():
+            start(self)
+
+    os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"
+    with patch.object(runner.ZeroModelRunner, "start_executor", start_with_fault):
+        llm = LLM(model, dtype="float32", tensor_parallel_size=2, max_num_seqs=3)
+    [output] = llm.generate({"prompt_token_ids": PROMPTS[0]}, greedy(10))
+    results.put((list(output.outputs[0].token_ids), llm.collective_rpc("zero_stats")))
+    llm.llm_engine.engine_core.shutdown()
+
+
+@pytest.mark.cpu
+def test_ranks_agree_on_a_failure(llama, stock):
+    context = multiprocessing.get_context("spawn")
+    results = context.Queue()
+    arguments = llama, faults.host_read, results
+    process = context.Process(target=serve_with_a_fault_on_rank_1, args=arguments)
+    process.start()
+    try:
+        tokens, stats = results.get(timeout=300)
+    finally:
+        process.join(30)
+        process.kill()
+    assert tokens == stock.generate(PROMPTS[:1], greedy(10))[0].tokens
+    assert [rank["fallbacks"] for rank in stats] == [{"recording failed": 9}] * 2

@@ -1,0 +1,46 @@
+import pytest
+
+from vllm_plugin_zero.config import Switches
+from vllm_plugin_zero.engine.pacing import HostTime, choose_rounds
+from vllm_plugin_zero.executor.shapes import sparse
+
+
+@pytest.mark.parametrize(
+    ("budget_ms", "round_ms", "host_ms", "rounds"),
+    [
+        (10, 0.7, 1.5, 3),  # The fewest that outlast the host.
+        (10, 6, 1.5, 1),
+        (10, 0.7, 0, 1),  # The host has not been timed yet.
+        (10, 1.5, 30, 6),  # The budget bounds it,
+        (100, 0.7, 30, 16),  # and so does the most rounds.
+        (10, 25, 30, 1),
+        (10, 0.7, None, 14),  # A host that cannot be hidden gets the whole budget.
+        (0, 6, 1.5, 16),  # No budget, and no clock.
+    ],
+)
+def test_the_length_of_a_burst(budget_ms, round_ms, host_ms, rounds):
+    host = None if host_ms is None else host_ms / 1e3
+    assert choose_rounds(Switches(burst_ms=budget_ms), round_ms / 1e3, host) == rounds
+
+
+def settled(samples):
+    host = HostTime()
+    for seconds in samples:
+        host.observe(seconds)
+    return host.seconds
+
+
+def test_a_burst_outlasts_a_scattered_host_but_not_one_long_pause():
+    assert 1 < settled([1] * 50) < 1.5
+    assert 1.5 < settled([0.5, 1.5] * 50) < 3.5
+    assert settled([1] * 50 + [1000]) < 2
+    assert settled([1] * 50 + [10] * 30) > 10
+
+
+def test_sparse_sizes_keep_the_largest_and_bound_the_padding():
+    sizes = [1, 2, 4, *range(8, 257, 8)]
+    kept = sparse(sizes)
+    assert kept[-1] == 256
+    assert len(kept) < len(sizes) / 2
+    for size in sizes:
+        assert min(k for k in kept if k >= size) <= 1.5 * size

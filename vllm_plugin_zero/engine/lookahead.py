@@ -1,0 +1,53 @@
+"""KV blocks for a burst's later rounds, out of those that vLLM's schedule left free."""
+
+from bisect import bisect_right
+
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+
+
+def reserve_rounds(
+    scheduler: Scheduler, step: SchedulerOutput, rounds: int, width: int
+) -> int:
+    """Add blocks to a step of decodes for as many of `rounds` as fit, and return that.
+
+    vLLM has already admitted and preempted as it would without bursts, so a burst
+    shrinks before any request goes short. The result is 0 if not even one round fits.
+    """
+    cached, coordinator = (
+        step.scheduled_cached_reqs,
+        scheduler.kv_cache_manager.coordinator,
+    )
+    # Steps that are queued behind a burst are scheduled before its blocks can be freed.
+    queued = scheduler.vllm_config.max_concurrent_batches - 1
+    headroom = queued * (scheduler.num_spec_tokens + 1)
+
+    def lengths(rounds: int) -> list[int]:
+        ahead = rounds * width + scheduler.num_lookahead_tokens + headroom * (rounds > 1)
+        limit = scheduler.max_model_len
+        return [min(computed + ahead, limit) for computed in cached.num_computed_tokens]
+
+    def missing_blocks(rounds: int) -> int:
+        return sum(
+            max(cdiv(length, cache.block_size) - len(cache.req_to_blocks[request_id]), 0)
+            for request_id, length in zip(cached.req_ids, lengths(rounds), strict=True)
+            for cache in coordinator.single_type_managers
+        )
+
+    free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
+    if not (missing := missing_blocks(rounds)):
+        return rounds
+    if missing > free:
+        rounds = bisect_right(range(1, rounds), free, key=missing_blocks)
+    for index, length in enumerate(lengths(rounds) if rounds else ()):
+        added = coordinator.allocate_new_blocks(cached.req_ids[index], length, length)
+        if any(added):
+            granted = cached.new_block_ids[index] or [[]] * len(added)
+            cached.new_block_ids[index] = tuple(
+                [*ids, *(block.block_id for block in blocks)]
+                for ids, blocks in zip(granted, added, strict=True)
+            )
+    if to_zero := scheduler._get_new_block_ids_to_zero():
+        step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *to_zero]
+    return rounds
