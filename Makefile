@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint bench contract gpu-check
+.PHONY: install serve test test-cuda lint bench contract gpu-check
 
 install: $(VENV)/.installed
 
@@ -20,6 +20,10 @@ serve: install
 
 test: install
 	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+# The CUDA path, on a mock GPU. Needs gcc and g++ on x86-64.
+test-cuda: install
+	$(BIN)/python -m tests.mock_gpu $(BIN)/python -m pytest -m gpu -n 2 --dist loadfile $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ import pytest
 from hypothesis import settings
 from vllm.platforms import current_platform
 
-from tests import models
+from tests import mock_gpu, models
 from tests.engines import Engine
 from vllm_plugin_zero.log import logger
 
@@ -22,11 +22,28 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_sessionstart():
+    if mock_gpu.is_active():
+        mock_gpu.install()
+
+
 def pytest_collection_modifyitems(items):
-    absent = "cpu" if current_platform.is_cuda() else "gpu"
+    cuda = current_platform.is_cuda()
+    present = {"cpu": not cuda, "gpu": cuda, "mock_gpu": mock_gpu.is_active()}
     for item in items:
-        if item.get_closest_marker(absent):
-            item.add_marker(pytest.mark.skip(f"needs the {absent.upper()} platform"))
+        for name in present:
+            if item.get_closest_marker(name) and not present[name]:
+                item.add_marker(pytest.mark.skip(f"needs the {name} platform"))
+
+
+@pytest.fixture(autouse=True)
+def no_misuse_of_the_mock_gpu():
+    """The engine survives some errors, such as that of a kernel without a twin."""
+    yield
+    if mock_gpu.is_active():
+        from tests.mock_gpu.native import take_violations
+
+        assert take_violations() == []
 
 
 @pytest.fixture(scope="session", autouse=True)

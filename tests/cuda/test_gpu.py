@@ -1,40 +1,88 @@
-"""What only hardware can show. The end-to-end tests also run on a GPU if one is there."""
+"""The CUDA path with vLLM's defaults."""
 
+import random
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
+from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
-from tests.engines import Engine, greedy
-from tests.models import random_prompts, save_model
+from tests import models
+from tests.cuda.engines import PROMPTS, assert_bursts_equal_stock_steps, cuda_engine
+from tests.e2e.options import OPTIONS, assert_same_output, random_request
+from tests.engines import MAX_MODEL_LEN, greedy
 from vllm_plugin_zero.executor import zero_overhead_stream
 
 pytestmark = pytest.mark.gpu
-PROMPTS = random_prompts([3, 16, 40])
 
 
-def test_our_platform_is_active_and_still_counts_as_cuda():
+@pytest.fixture(scope="module")
+def engine(llama):
+    with cuda_engine(llama) as engine:
+        yield engine
+
+
+def test_these_are_the_defaults_on_our_platform(engine):
     assert type(current_platform).__name__ == "ZeroCudaPlatform"
     assert current_platform.is_cuda()
+    runner = engine.runner
+    assert runner.compilation_config.mode == CompilationMode.VLLM_COMPILE
+    assert runner.extensible_kv_cache is not None
+    assert runner.model_config.using_transformers_backend()
+    if torch.cuda.get_device_capability() == (9, 0):
+        assert runner.attn_groups[0][0].get_metadata_builder().aot_schedule  # FA 3.
 
 
-def test_all_work_is_on_the_dedicated_stream(zero):
-    stream, streams = zero_overhead_stream(zero.runner.device), set()
+def test_rounds_follow_vllms_capture_sizes(engine):
+    recorded = {shape.rows for shape in engine.runner.executor.recordings.replays}
+    graphs = engine.runner.cudagraph_manager.graphs
+    assert recorded == {graph.num_reqs for graph in graphs} == {1, 2, 4}
+
+
+def test_greedy_tokens_are_stocks_and_near_transformers(engine, llama):
+    answers = assert_bursts_equal_stock_steps(engine)
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        assert max(models.transformers_gaps(llama, prompt, answer.tokens)) < 0.3
+
+
+def test_requests_that_queue_stop_and_reach_the_length_limit(engine):
+    prompts = models.random_prompts([5, 9, 30, 2, 17, MAX_MODEL_LEN - 9])
+    stops = {"stop_token_ids": list(range(10, 250, 24))}
+    params = [greedy(count, **stops) for count in (4, 30, 9, 17, 2)] + [greedy(50)]
+    answers = assert_bursts_equal_stock_steps(engine, params, prompts)
+    assert {answer.finish_reason for answer in answers} == {"stop", "length"}
+
+
+@pytest.mark.parametrize("name", OPTIONS)
+def test_each_request_option(engine, name):
+    prompt, params = random_request(random.Random(3), [name])
+    with engine.stock_steps():
+        [expected] = engine.outputs([prompt], params)
+    assert_same_output(engine.outputs([prompt], params)[0], expected, name)
+    assert engine.stats["burst_tokens"] > 0
+
+
+def test_all_work_is_on_the_dedicated_stream(engine):
+    stream, streams = zero_overhead_stream(engine.runner.device), set()
     replay = torch.cuda.CUDAGraph.replay
 
     def spy(graph):
         streams.add(torch.cuda.current_stream().cuda_stream)
         replay(graph)
 
+    # As on the new thread on which Ray runs steps.
+    torch.cuda.set_stream(torch.cuda.default_stream())
     with patch.object(torch.cuda.CUDAGraph, "replay", spy):
-        zero.generate(PROMPTS, greedy(40))
+        engine.generate(PROMPTS, greedy(20))
+    assert engine.stats["bursts"] > 0
     assert streams == {stream.cuda_stream} != {torch.cuda.default_stream().cuda_stream}
-    assert zero.runner.main_stream.cuda_stream == stream.cuda_stream
+    assert engine.runner.main_stream.cuda_stream == stream.cuda_stream
 
 
-def test_a_round_is_one_graph_launch_and_a_burst_never_synchronises(zero):
-    executor, launches = zero.runner.executor, []
+def test_a_round_is_one_graph_launch_and_a_burst_never_synchronises(engine):
+    executor, launches = engine.runner.executor, []
     launch, replay = executor.launch, torch.cuda.CUDAGraph.replay
 
     def strict_launch(*args):
@@ -48,18 +96,35 @@ def test_a_round_is_one_graph_launch_and_a_burst_never_synchronises(zero):
             torch.cuda.set_sync_debug_mode("default")
 
     with patch.object(executor, "launch", strict_launch):
-        zero.generate(PROMPTS, greedy(40, temperature=0.8, top_p=0.9))
-    assert sum(launches) == zero.stats["rounds"] == 39
+        engine.generate(PROMPTS, greedy(20, temperature=0.8, top_k=9, top_p=0.9))
+    assert sum(launches) == engine.stats["rounds"] == 19
 
 
-@pytest.mark.parametrize("backend", ["FLASH_ATTN", "TRITON_ATTN"])
-def test_16_bit_attention_backends(tmp_path, backend):
-    model = save_model(tmp_path, "qwen3", head_dim=64)
-    options = {"dtype": "bfloat16", "attention_backend": backend}
-    with Engine(model, **options) as zero, Engine(model, on=False, **options) as stock:
-        # One row pads to nothing, so both run the same kernels on the same shapes.
-        for prompt in PROMPTS:
-            assert zero.generate([prompt], greedy(40)) == stock.generate(
-                [prompt], greedy(40)
-            )
-            assert zero.stats["burst_tokens"] == 39
+@pytest.mark.parametrize(("host_ms", "rounds"), [(0.1, 1), (2.0, 3), (50.0, 10)])
+def test_a_burst_is_just_long_enough_to_hide_the_host(engine, host_ms, rounds):
+    scheduler, observed = engine.scheduler, []
+    host = type(scheduler._host_time)()
+    host.observe(host_ms / 1e3)
+    host.observe = observed.append
+    with (
+        engine.bursts_of(16),
+        patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
+        patch.object(scheduler, "_host_time", host),
+        patch.object(scheduler._round_times, "estimate", lambda *shape: 1e-3),
+    ):
+        engine.generate(PROMPTS[:1], greedy(31))
+    assert (engine.stats["rounds"], engine.stats["bursts"]) == (30, 30 // rounds)
+    assert len(observed) == engine.stats["bursts"] - 2
+
+
+def test_bursts_follow_weights_that_move(engine, llama, zero_log):
+    """Last, since it leaves the engine without recordings."""
+    before = engine.generate(PROMPTS[:1], greedy(12))
+    head = engine.runner.model.lm_head.weight
+    head.data = head.data.roll(1, 0)
+    [answer] = engine.generate(PROMPTS[:1], greedy(12))
+    assert engine.stats["burst_tokens"] == 11
+    assert "The weights have moved" in zero_log.text
+    assert [answer] != before
+    # The head is outside vLLM's own graphs, so its steps are right too.
+    assert assert_bursts_equal_stock_steps(engine, greedy(12), PROMPTS[:1]) == [answer]

@@ -1,4 +1,4 @@
-"""The Triton kernels: in the interpreter, or on the GPU if there is one."""
+"""Our Triton kernels."""
 
 import json
 import os
@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from vllm.platforms import current_platform
 
 from tests.cuda.arguments import BATCH, KERNELS, WIDTHS
 from vllm_plugin_zero.cpu.kernels import round as numba_kernels
@@ -20,6 +19,7 @@ def copy_to(device, args):
     )
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("name", KERNELS)
 def test_each_kernel_equals_its_numba_twin(name, width):
@@ -28,7 +28,7 @@ def test_each_kernel_equals_its_numba_twin(name, width):
         before = KERNELS[name](width)
         expected, actual = (
             copy_to("cpu", before),
-            copy_to(current_platform.device_type, before),
+            copy_to("cuda", before),
         )
         getattr(numba_kernels, name)[BATCH](*expected)
         getattr(triton_kernels, name)(BATCH, actual)

@@ -1,0 +1,43 @@
+"""Engines on the CUDA path, small enough for the mock GPU."""
+
+import torch
+
+from tests.engines import Engine, greedy
+from tests.models import random_prompts
+
+PROMPTS = random_prompts([3, 15, 30])  # Three requests leave a padding row.
+# vLLM's defaults, but for the sizes.
+DEFAULTS = {
+    "dtype": "bfloat16",
+    "max_num_seqs": 4,
+    "max_num_batched_tokens": 64,
+    "kv_cache_memory_bytes": None,
+}
+# Graphs without torch.compile, which takes most of a start-up's time.
+UNCOMPILED = {
+    "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+    "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+    "kv_cache_memory_bytes": 1 << 23,
+}
+
+
+def small_share():
+    """A `gpu_memory_utilization` that leaves room for other tests' engines."""
+    return (3 << 30) / torch.cuda.mem_get_info()[1]
+
+
+def cuda_engine(model, **options):
+    return Engine(model, **DEFAULTS | {"gpu_memory_utilization": small_share()} | options)
+
+
+def assert_bursts_equal_stock_steps(engine, params=None, prompts=PROMPTS):
+    """Both kinds of step pad a batch alike, so they run the same kernels."""
+    params = params or greedy(20)
+    with engine.stock_steps():
+        expected = engine.generate(prompts, params)
+    assert engine.generate(prompts, params) == expected
+    assert engine.stats["burst_tokens"] > 0
+    assert engine.stats["fallbacks"] == {}
+    engine.assert_idle()
+    engine.llm.reset_prefix_cache()
+    return expected

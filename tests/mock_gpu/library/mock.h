@@ -1,0 +1,66 @@
+// What the parts of the mock share. It has one device, whose memory is the host's.
+#pragma once
+#include <cuda.h>
+#include <cuda_runtime_api.h>
+
+#include <functional>
+#include <mutex>
+#include <string>
+
+// Defines an exported function whose C declaration we do not include or match.
+#define EXPORT extern "C" int
+#define LOCKED std::lock_guard<std::recursive_mutex> guard(mock::mutex)
+
+namespace mock {
+
+// Shared with Python; `State` in native.py has the same fields.
+struct State {
+  long computing;  // Whether kernels run. If not, they only take time.
+  long late;       // Whether work waits until the host synchronises with it.
+  long timed;      // Whether the host really waits for the device's clock.
+  long twinned;    // Set while Python stands ready to supply a closed kernel's twin.
+  double launch_seconds;   // On the stream, for every kernel and copy.
+  double product_seconds;  // For a matrix product, on top of that.
+
+  long launches;  // Calls that queued work. A whole graph is one.
+  long kernels, products, closed_kernels, graph_launches, synchronisations;
+  double busy_seconds;
+};
+extern State state;
+extern std::recursive_mutex mutex;
+
+// Notes a misuse for the tests, and returns `code` as CUDA would.
+cudaError_t fail(cudaError_t code, const std::string &why);
+
+// One kernel, copy or twin. `run` may be empty, and returns whether it succeeded.
+struct Node {
+  enum Kind { kernel, product, copy, twin } kind;
+  std::string name;
+  std::function<bool()> run;
+};
+
+// streams.cc
+cudaError_t submit(cudaStream_t stream, Node node);
+cudaError_t synchronize(cudaStream_t stream);
+cudaError_t synchronize_device();
+
+// capture.cc: an error if the calling thread may not make `call` during a capture.
+cudaError_t forbid_in_capture(const char *call);
+
+// memory.cc
+cudaMemoryType memory_type(const void *address);
+size_t used_bytes();
+extern bool context_active;
+
+// device.cc
+extern const char *const device_name;
+extern const size_t total_bytes;
+int attribute(int which);
+
+// kernels.cc: a launch whose machine code the mock cannot run.
+cudaError_t submit_closed(cudaStream_t stream, Node::Kind kind, const char *name);
+
+// blocks.cc: runs a translated kernel. False if it touched an illegal address.
+bool run_grid(void (*body)(), dim3 grid, unsigned threads, const uint64_t *parameters);
+
+}  // namespace mock

@@ -1,0 +1,201 @@
+"""What closed kernels compute, by their documented meaning, on CPU tensors.
+
+A twin gets the operator's results, and its arguments by their names in its schema.
+Sums are taken in float64, so that a row's result does not depend on the batch.
+"""
+
+from itertools import pairwise
+from types import SimpleNamespace
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+TWINS = {}
+PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "aten::matmul"}
+
+
+def twin_of(operator):
+    """Returns `f(results, args, kwargs)`, or None. An ATen operator is its own twin."""
+    name, parameters = operator._schema.name, operator._schema.arguments
+
+    def by_name(results, args, kwargs):
+        values = {p.name: p.default_value for p in parameters}
+        values |= dict(zip(values, args, strict=False)) | kwargs
+        TWINS[name](results, SimpleNamespace(**values))
+
+    def itself(results, args, kwargs):
+        if name in PRODUCTS:
+            args, kwargs = tree_map_only(
+                torch.Tensor, torch.Tensor.double, (args, kwargs)
+            )
+        values = tree_leaves(operator(*args, **kwargs))
+        for result, value in zip(results, values, strict=True):
+            if torch.is_tensor(result) and result.data_ptr() != value.data_ptr():
+                result.copy_(value)
+
+    return by_name if name in TWINS else itself if operator.namespace == "aten" else None
+
+
+def twin(*names):
+    def register(function):
+        TWINS.update(dict.fromkeys(names, function))
+        return function
+
+    return register
+
+
+def require_unset(args, *names):
+    if used := [name for name in names if getattr(args, name) is not None]:
+        raise NotImplementedError(f"the twin lacks {used}")
+
+
+def attend(out, a, table):
+    lens = a.cu_seqlens_k.diff() if a.seqused_k is None else a.seqused_k
+    for i, (first, end) in enumerate(pairwise(a.cu_seqlens_q.tolist())):
+        if end <= first or not (length := int(lens[i])):
+            continue
+        assert end - first <= a.max_seqlen_q and length <= a.max_seqlen_k
+        if table is None:
+            keys, values = (x[a.cu_seqlens_k[i] :] for x in (a.k, a.v))
+        else:
+            blocks = table[i, : -(-length // a.k.shape[1])].long()
+            keys, values = (x[blocks].flatten(0, 1) for x in (a.k, a.v))
+        group = a.q.shape[1] // keys.shape[1]
+        keys, values = (
+            x[:length].double().repeat_interleave(group, 1) for x in (keys, values)
+        )
+        scores = (
+            torch.einsum("qhd,khd->hqk", a.q[first:end].double(), keys) * a.softmax_scale
+        )
+        if a.softcap:
+            scores = a.softcap * torch.tanh(scores / a.softcap)
+        behind = torch.arange(length - end + first, length)[:, None] - torch.arange(
+            length
+        )
+        if a.is_causal:
+            scores.masked_fill_(behind < 0, -torch.inf)
+        if a.window_size_left >= 0:
+            scores.masked_fill_(behind > a.window_size_left, -torch.inf)
+        out[first:end] = torch.einsum(
+            "hqk,khd->qhd", scores.softmax(-1).nan_to_num(), values
+        )
+
+
+def stamp(a):
+    """Stands for FlashAttention 3's tile schedule, which depends on these lengths."""
+    return hash((*a.seqused_k.tolist(), *a.cu_seqlens_q.tolist())) % 2**30 + 1
+
+
+@twin("_vllm_fa3_C::get_scheduler_metadata")
+def tile_schedule(results, a):
+    results[0].fill_(stamp(a))
+
+
+@twin("_vllm_fa3_C::fwd")
+def flash_attention_3(results, a):
+    require_unset(a, "k_new", "q_v", "s_aux")
+    if a.scheduler_metadata is not None:
+        assert a.scheduler_metadata[0] == stamp(a), "the tile schedule is stale"
+    attend(results[0], a, a.page_table)
+
+
+@twin("_vllm_fa2_C::varlen_fwd")
+def flash_attention_2(results, a):
+    require_unset(a, "alibi_slopes")
+    attend(results[0], a, a.block_table)
+
+
+@twin("_C_cache_ops::reshape_and_cache_flash")
+def write_cache(results, a):
+    assert a.key.dtype == a.key_cache.dtype
+    [tokens] = torch.where(a.slot_mapping >= 0)
+    slots, size = a.slot_mapping[tokens], a.key_cache.shape[1]
+    a.key_cache[slots // size, slots % size] = a.key[tokens]
+    a.value_cache[slots // size, slots % size] = a.value[tokens]
+
+
+def normalised(x, a):
+    weight = None if a.weight is None else a.weight.double()
+    return torch.rms_norm(x.double(), x.shape[-1:], weight, a.epsilon)
+
+
+@twin("_C::rms_norm")
+def rms_norm(results, a):
+    a.result.copy_(normalised(a.input, a))
+
+
+@twin("_C::fused_add_rms_norm")
+def add_and_rms_norm(results, a):
+    a.input.copy_(normalised(a.residual.add_(a.input), a))
+
+
+@twin("_C::rotary_embedding")
+def rotate(results, a):
+    assert a.is_neox and not a.rope_dim_offset and not a.inverse
+    cos, sin = a.cos_sin_cache[a.positions].float()[:, None].chunk(2, -1)
+    for x in (a.query, a.key):
+        heads = x.view(len(a.positions), -1, a.head_size)[..., : 2 * cos.shape[-1]]
+        first, second = heads.float().chunk(2, -1)
+        heads.copy_(
+            torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+        )
+
+
+@twin("_C::silu_and_mul")
+def silu_and_mul(results, a):
+    gate, up = a.input.float().chunk(2, -1)
+    a.result.copy_(torch.nn.functional.silu(gate) * up)
+
+
+@twin("_moe_C::topk_softmax")
+def choose_experts(results, a):
+    require_unset(a, "bias")
+    weights, experts = a.gating_output.float().softmax(-1).topk(a.topk_weights.shape[1])
+    a.topk_weights.copy_(weights / weights.sum(-1, True) if a.renormalize else weights)
+    a.topk_indices.copy_(experts)
+    if a.is_padding is not None:
+        a.topk_indices[a.is_padding[: len(experts)]] = -1
+
+
+@twin("_moe_C::moe_align_block_size")
+def group_by_expert(results, a):
+    require_unset(a, "maybe_expert_map", "scatter_idx")
+    a.sorted_token_ids.fill_(a.topk_ids.numel())
+    a.experts_ids.fill_(-1)
+    block = 0
+    for expert in range(a.num_experts):
+        [choices] = torch.where(a.topk_ids.flatten() == expert)
+        for part in choices.split(a.block_size) if len(choices) else ():
+            a.sorted_token_ids[block * a.block_size :][: len(part)] = part
+            a.experts_ids[block], block = expert, block + 1
+    a.num_tokens_post_pad.fill_(block * a.block_size)
+
+
+@twin("_moe_C::moe_sum")
+def sum_experts(results, a):
+    require_unset(a, "expert_map")
+    used = True if a.topk_ids is None else a.topk_ids[..., None] >= 0
+    a.output.copy_(a.input.double().where(torch.as_tensor(used), 0).sum(1))
+
+
+FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
+
+
+@twin("_C::static_scaled_fp8_quant")
+def quantise(results, a):
+    a.result.copy_((a.input.float() / a.scale).clamp(-FP8_MAX, FP8_MAX))
+
+
+@twin("_C::dynamic_scaled_fp8_quant", "_C::dynamic_per_token_scaled_fp8_quant")
+def measure_and_quantise(results, a):
+    peaks = a.input.float().abs().view(a.scale.numel(), -1).amax(1)
+    a.scale.copy_((peaks / FP8_MAX).clamp(min=1e-10).view_as(a.scale))
+    quantise(results, a)
+
+
+@twin("_C::cutlass_scaled_mm")
+def scaled_product(results, a):
+    product = (
+        a.a.double() @ a.b.double() * a.a_scales.view(-1, 1) * a.b_scales.view(1, -1)
+    )
+    a.out.copy_(product if a.bias is None else product + a.bias)
