@@ -79,13 +79,15 @@ def activate() -> None:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
     if ours or platform.startswith("vllm.platforms.cuda."):
-        from vllm_plugin_zero.hijack import stop_sequences
+        from vllm_plugin_zero.hijack import stop_sequences, stream_status
 
         stop_sequences.apply()
+        stream_status.apply()
     if ours:
-        from vllm_plugin_zero.hijack import open_streams
+        from vllm_plugin_zero.hijack import open_streams, request_limits
 
         open_streams.apply()
+        request_limits.apply()
     _install_metrics(ours)
 
 

@@ -79,6 +79,46 @@ def test_a_malformed_stop_sequence_is_http_400(server, value, stream):
     server.fetch("/health")
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    ("body", "limit"),
+    [
+        ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1024"),
+        ({"allowed_token_ids": list(range(1025))}, "1024"),
+        ({"stop_token_ids": list(range(10, 138)), "min_tokens": 1}, "128"),
+        ({"top_k": 2**70}, r"2\*\*64 - 1"),
+        ({"bad_words": ["a b " * 600]}, "1024"),  # One of vLLM's own checks.
+    ],
+)
+def test_a_request_beyond_a_limit_is_http_400(server, body, limit, stream):
+    client = server.client
+    for create, prompt in (
+        (client.chat.completions.create, {"messages": MESSAGES}),
+        (client.completions.create, {"prompt": "Paris is"}),
+    ):
+        with pytest.raises(openai.BadRequestError, match=limit) as refusal:
+            create(model=server.model, stream=stream, extra_body=body, **prompt)
+        assert refusal.value.param == next(iter(body))
+    assert len(server.greedy([[5]], 2)[0]) == 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_responses_api_refuses_alike(server, stream):
+    def respond(top_k):
+        return server.client.responses.create(
+            model=server.model,
+            input="Hello",
+            max_output_tokens=2,
+            stream=stream,
+            extra_body={"top_k": top_k},
+        )
+
+    with pytest.raises(openai.BadRequestError, match="top_k"):
+        respond(2**70)
+    reply = list(respond(1))[-1].response if stream else respond(1)
+    assert reply.usage.output_tokens == 2
+
+
 def test_the_log(server):
     log = server.log.read_text()
     assert log.count("bursts of up to 16 recorded rounds") == 1

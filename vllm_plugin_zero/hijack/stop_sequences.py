@@ -8,35 +8,17 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from vllm.config import ModelConfig, VllmConfig
+from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched import scheduler
-from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.stop_sequences import OPTION, match, stop_sequences, validate
 
-# The vocabulary that this process serves over HTTP, if it does.
-_served_vocab_size = 2**31
-
 
 def apply() -> None:
-    apply_hijack(
-        SamplingParams,
-        "_verify_extra_args",
-        _verify_early,
-        mode="wrap",
-        reason="a streamed request is verified only after its status has been sent",
-    )
-    apply_hijack(
-        AsyncLLM,
-        "__init__",
-        _note_vocabulary,
-        mode="wrap",
-        reason="SamplingParams does not know the vocabulary when it is made",
-    )
     apply_hijack(
         SamplingParams,
         "verify",
@@ -61,29 +43,8 @@ def _verify(
     **kwargs: Any,
 ) -> None:
     original(self, model_config, *args, **kwargs)
-    _validate(self, model_config.get_vocab_size())
-
-
-def _verify_early(original: Callable[..., None], self: SamplingParams) -> None:
-    original(self)
-    _validate(self, _served_vocab_size)
-
-
-def _note_vocabulary(
-    original: Callable[..., None],
-    self: AsyncLLM,
-    vllm_config: VllmConfig,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    global _served_vocab_size
-    _served_vocab_size = vllm_config.model_config.get_vocab_size()
-    original(self, vllm_config, *args, **kwargs)
-
-
-def _validate(params: SamplingParams, vocab_size: int) -> None:
     try:
-        validate(params.extra_args, vocab_size)
+        validate(self.extra_args, model_config.get_vocab_size())
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter=OPTION) from None
 
