@@ -32,6 +32,14 @@ def test_new_columns_are_merged(path):
         ),
         (b"ms;model\n2,25;old\n", b"ms;model;absent\n2,25;old;\n1,5;m;\n"),
         (b"ms;model\n2.25;old\n", b"ms;model;absent\n2.25;old;\n1.5;m;\n"),
+        (
+            b"My model, run 2\n\nmodel;ms\nold;2,5\n",
+            b"My model, run 2\n\nmodel;ms;absent\nold;2,5;\nm;1,5;\n",
+        ),
+        (
+            b"Model,old,\nmodel,ms,note\nold,2,\n",
+            b"Model,old,\nmodel,ms,note,absent\nold,2,,\nm,1.5,,\n",
+        ),
         (b"sep=;\nmodel\nold\n", b"sep=;\nmodel;ms;absent\nold;;\nm;1.5;\n"),
         (
             b'\n Model ,note,,\n\nold,"two\nlines"\n,,,\n',
@@ -54,7 +62,7 @@ def test_a_spreadsheets_file_keeps_its_rows_and_its_style(path, before, after):
     [
         ("model\nöld\n".encode("cp1252"), "not UTF-8"),
         (b"PK\x03\x04\x00\x00", "NUL bytes"),
-        (b"My results\nmodel,ms\n", "no 'model' column"),
+        (b"My model\nname,ms\n", "no 'model' column"),
         (b"model,ms\nold,1,5\n", "row 2 is longer than the header"),
         (b"model,ms,ms\n", "column 'ms' twice"),
         (b'model,ms\n"old,1\n', "unexpected end of data"),

@@ -8,8 +8,9 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def append_row(filename: str | os.PathLike[str], row: Mapping[str, Any]) -> None
     try:
         fcntl.flock(folder, fcntl.LOCK_EX)  # Data-parallel ranks may share the file.
         try:
-            sheet = _parse(path.read_bytes()) if path.exists() else _Sheet()
+            sheet = _parse(path.read_bytes(), row) if path.exists() else _Sheet()
             _merge(sheet, row)
         except (ValueError, csv.Error) as error:
             raise ValueError(f"cannot append to {filename}: {error}") from None
@@ -62,7 +63,7 @@ def append_row(filename: str | os.PathLike[str], row: Mapping[str, Any]) -> None
         os.close(folder)
 
 
-def _parse(data: bytes) -> _Sheet:
+def _parse(data: bytes, columns: Iterable[str]) -> _Sheet:
     mark = next((mark for mark in _BYTE_ORDER_MARKS if data.startswith(mark)), b"")
     try:
         text = data[len(mark) :].decode(_BYTE_ORDER_MARKS.get(mark, "utf-8"))
@@ -75,23 +76,29 @@ def _parse(data: bytes) -> _Sheet:
     if hint := re.match(r"sep=(.)(\r\n|\r|\n)", text):
         sheet.preamble, sheet.delimiter, text = hint[0], hint[1], text[hint.end() :]
     else:
-        header = next((line for line in text.splitlines() if line.strip()), "")
-        sheet.delimiter = max(",;\t", key=header.count)
+        _, sheet.delimiter = max(
+            product(text.splitlines() or [""], ",;\t"),
+            key=lambda pair: _shared(pair[0].split(pair[1]), columns),
+        )
     lines = io.StringIO(text, newline="")
     sheet.rows = list(csv.reader(lines, delimiter=sheet.delimiter, strict=True))
     return sheet
+
+
+def _shared(cells: list[str], columns: Iterable[str]) -> int:
+    """How many of `columns` a row names. The header is the row that names the most."""
+    return len({cell.strip(' "').lower() for cell in cells} & {*map(str.lower, columns)})
 
 
 def _merge(sheet: _Sheet, values: Mapping[str, Any]) -> None:
     filled = [row for row in sheet.rows if any(cell.strip() for cell in row)]
     if not filled:
         sheet.rows = filled = [[]]
-    header, *body = filled
+    header = max(filled, key=lambda row: _shared(row, values))
+    body = filled[filled.index(header) + 1 :]  # Rows above the header are a title.
     names = [cell.strip().lower() for cell in header]
     if header and "model" not in names:
-        raise ValueError(
-            "its first row has no 'model' column, so it is not a metrics file"
-        )
+        raise ValueError("it has no 'model' column, so it is not a metrics file")
     for row in body:
         if any(cell.strip() for cell in row[len(header) :]):
             raise ValueError(f"row {sheet.rows.index(row) + 1} is longer than the header")
