@@ -6,10 +6,11 @@ from vllm_plugin_zero.metrics.iteration import Setting, summarize
 from vllm_plugin_zero.metrics.steps import Call, Row, Step, sequence_id
 
 
-def step(launched, done, device, *rows, blocks=1):
+def step(launched, done, device, *rows, blocks=1, replayed=True):
     """Times in milliseconds; `device` is (start, duration)."""
     start, busy = (ms / 1e3 for ms in device) if device else (None, None)
-    return Step(launched / 1e3, 1e-4, done / 1e3, start, busy, None, blocks, list(rows))
+    host = launched / 1e3, 1e-4, done / 1e3
+    return Step(*host, start, busy, None, blocks, replayed, list(rows))
 
 
 def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
@@ -74,6 +75,7 @@ def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
             "total cache memory(GB)": 0.5,
             "KV blocks": 100,
             "peak KV blocks": 4,
+            "host wait is lower bound": 0,
         }
     )
     assert iteration.requests[1] == pytest.approx(
@@ -116,12 +118,25 @@ def test_speculation():
     assert {name: columns[name] for name in expected} == pytest.approx(expected)
 
 
+@pytest.mark.parametrize(("last_replayed", "bound"), [(True, 0), (False, 1)])
+def test_one_stock_decode_makes_host_wait_a_lower_bound(last_replayed, bound):
+    decode = Row("0", False, 0, 1, tokens=1)
+    steps = [
+        step(0, 10, (0, 10), Row("0", True, 0, 4, tokens=1), replayed=False),
+        step(10, 20, (10, 5), decode),
+        step(20, 40, (20, 20), decode, replayed=last_replayed),
+    ]
+    columns = summarize(0, Call(0.0, 0.1, {"0/0": (4, 3)}), steps, Setting()).columns
+    assert columns["host wait(%)"] == pytest.approx(12.5)
+    assert columns["host wait is lower bound"] == bound
+
+
 def test_what_was_not_measured_is_absent_and_never_zero():
     call = Call(0.0, 0.1, {"0/0": (4, 1)})
     steps = [step(0, 10, None, Row("0", True, 0, 4, tokens=1))]
     columns = summarize(0, call, steps, Setting(multimodal=True)).columns
     assert [name for name, value in columns.items() if value == 0] == ["decode times"]
-    unmeasured = ("device", "per token", "decoder", "%", "memory")
+    unmeasured = ("device", "per token", "decoder", "%", "memory", "bound")
     assert {v for name, v in columns.items() if any(w in name for w in unmeasured)} == {
         None
     }

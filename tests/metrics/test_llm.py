@@ -6,17 +6,22 @@ import os
 import subprocess
 import sys
 import time
+from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch
 from tqdm import tqdm
+from vllm import envs
 
 from tests import models
 from tests.engines import Engine, greedy
 from tests.models import random_prompts
+from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.metrics import recorder
+from vllm_plugin_zero.metrics.hardware import device_name
 
 PROMPTS = random_prompts([10, 30])
 RELEASED = Path(__file__).with_name("released")
@@ -61,7 +66,7 @@ def test_columns_come_from_what_ran(engine):
     )
     assert (second["output len"], second["decode times"]) == ((stop + 5) / 2, stop - 1)
     assert report["average"]["batch size"] == 1.5
-    assert all(value > 0 for value in first.values())
+    assert all(value > 0 for name, value in first.items() if "bound" not in name)
     assert first["per token latency device(ms)"] <= first["per token latency(ms)"] * 1.2
     assert first["total cache memory(GB)"] == pytest.approx(2**23 / 2**30, rel=0.01)
     assert 2 <= first["peak KV blocks"] <= 3 < first["KV blocks"]
@@ -69,6 +74,47 @@ def test_columns_come_from_what_ran(engine):
     assert set(report["request_percentiles"]) == {"p50", "p90", "p99"}
     assert report["environment"]["peaks"]["source"]
     assert json.loads(json.dumps(report)) == report
+
+
+def test_what_is_printed_and_saved_tells_on_from_off(engine, tmp_path, capsys):
+    engine.generate(PROMPTS[:1], greedy(20))
+    on, report = engine.stats["bursts"] > 0, engine.llm.get_mlu_metrics()
+    [line] = [x for x in capsys.readouterr().out.splitlines() if "host wait" in x]
+    assert line.count(">=") == (0 if on else 2)
+    assert isinstance(report.to_dict()["average"]["host wait(%)"], float)
+
+    engine.llm.metric.to_csv(tmp_path / "rows.csv")
+    [row] = csv.DictReader((tmp_path / "rows.csv").read_text().splitlines())
+    assert list(row.items())[-4:] == [
+        ("host wait is lower bound", "0" if on else "1"),
+        ("zero_overhead", "on" if on else "off"),
+        ("device", report.environment["device"]),
+        ("plugin version", version("vllm-plugin-zero")),
+    ]
+    report.save_trace(trace := tmp_path / "new" / "folders" / "trace.json")
+    assert json.loads(trace.read_text())["traceEvents"]
+
+
+@pytest.mark.cpu
+def test_a_run_that_beats_the_cached_peak_corrects_it(llama, tmp_path):
+    key = f"{device_name(torch.device('cpu'))}, {team().size} threads, torch.float32"
+    (cache := tmp_path / "zero" / "peaks.json").parent.mkdir()
+    cache.write_text(json.dumps({key: [1e15, 1.0], "another device": [2.0, 3.0]}))
+    with Engine(llama) as engine, patch.object(envs, "VLLM_CACHE_ROOT", str(tmp_path)):
+        for _ in range(2):
+            engine.generate(PROMPTS, greedy(5))
+            report = engine.llm.get_mlu_metrics().to_dict()
+    cached, peaks = json.loads(cache.read_text()), report["environment"]["peaks"]
+    assert cached[key][0] == peaks["flops"] == 1e15
+    assert 1e6 < cached[key][1] <= peaks["bytes"]
+    assert cached["another device"] == [2, 3]
+    # Both calls move the same bytes, so both must be stated against the same peak.
+    first, second = (
+        row["decoder IO efficiency(%)"] * row["per token latency device(ms)"]
+        for row in report["iterations"]
+    )
+    assert first == pytest.approx(second, rel=0.01)
+    assert all(0 < row["decoder IO efficiency(%)"] <= 100 for row in report["iterations"])
 
 
 def test_against_a_stopwatch(engine):
@@ -240,7 +286,9 @@ def test_the_example_with_the_engine_in_its_own_process(llama, tmp_path):
     assert result.returncode == 0, result.stdout + result.stderr
     assert "per token latency device(ms)" in result.stdout
 
-    assert (tmp_path / "latency.csv").read_bytes().startswith(old)
+    lines = (tmp_path / "latency.csv").read_bytes().splitlines()
+    for before, after in zip(old.splitlines(), lines[:-1], strict=True):
+        assert after.startswith(before + b",")
     with (tmp_path / "latency.csv").open() as file:
         *_, row = csv.DictReader(file)
     leading = [

@@ -37,6 +37,7 @@ def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) 
     if command == "take":
         steps = self._zero_tracer.take()
         return time.perf_counter(), steps
-    if command == "peaks":
-        return hardware.peaks(worker.device, worker.model_config.dtype)
+    if command in ("peaks", "new peaks"):
+        again = command == "new peaks"
+        return hardware.peaks(worker.device, worker.model_config.dtype, again)
     raise ValueError(f"zero_trace has no command {command!r}")

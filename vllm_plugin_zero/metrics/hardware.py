@@ -13,6 +13,7 @@ import psutil
 import torch
 from vllm import envs
 
+MEASURED = "measured on"  # How the source of a measured peak starts.
 # Dense 16-bit TFLOP/s and GB/s, as NVIDIA specifies them.
 _KNOWN_GPUS = {
     "NVIDIA A10": (125, 600),
@@ -62,8 +63,13 @@ def device_name(device: torch.device) -> str:
     return platform.machine()
 
 
-def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
-    """Peak FLOP/s and bytes/s, and where the figures come from."""
+def peaks(
+    device: torch.device, dtype: torch.dtype, measure_again: bool = False
+) -> dict[str, Any] | None:
+    """Peak FLOP/s and bytes/s, and where the figures come from.
+
+    Other load only ever slows a measurement, so the cache keeps the best of them.
+    """
     name = device_name(device)
     if name in _KNOWN_GPUS and dtype.itemsize == 2:
         teraflops, gigabytes = _KNOWN_GPUS[name]
@@ -84,15 +90,16 @@ def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
     known: dict[str, Any] = {}
     with suppress(OSError, ValueError, TypeError):
         known = dict(json.loads(path.read_text()))
+    flops = bandwidth = 0.0
     with suppress(LookupError, ValueError, TypeError):
         flops, bandwidth = map(float, known[key])
-        if flops > 0 and bandwidth > 0:
-            return {"flops": flops, "bytes": bandwidth, "source": f"measured on {key}"}
-    known[key] = flops, bandwidth = _measure(product, rows, device, dtype)
-    with suppress(OSError):  # A cache that cannot be written costs only time.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps(known))
-    return {"flops": flops, "bytes": bandwidth, "source": f"measured on {key}"}
+    if measure_again or not (flops > 0 and bandwidth > 0):
+        measured = _measure(product, rows, device, dtype)
+        flops, bandwidth = max(measured[0], flops), max(measured[1], bandwidth)
+        with suppress(OSError):  # A cache that cannot be written costs only time.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(known | {key: [flops, bandwidth]}))
+    return {"flops": flops, "bytes": bandwidth, "source": f"{MEASURED} {key}"}
 
 
 def _measure(

@@ -15,6 +15,8 @@ Columns = dict[str, Any]
 # A step's rows -> its FLOPs and the bytes that it moves.
 Work = Callable[[Sequence[Row]], tuple[float, float]]
 
+HOST_WAIT, HOST_WAIT_IS_BOUND = "host wait(%)", "host wait is lower bound"
+
 
 @dataclass(frozen=True)
 class Setting:
@@ -79,12 +81,15 @@ def summarize(
     if generates:
         decode = total(seconds for step, seconds in timed if not step.is_prefill)
         columns |= _decoding(decodes, decode, steps, setting)
+    wait = _host_wait(steps)
+    replayed = decodes and all(step.replayed for step in decodes)
     columns |= {
-        "host wait(%)": _host_wait(steps),
+        HOST_WAIT: wait,
         "profile memory(GB)": ratio(setting.profile_bytes, 2**30),
         "total cache memory(GB)": ratio(setting.cache_bytes, 2**30),
         "KV blocks": setting.kv_blocks,
         "peak KV blocks": max((step.kv_blocks for step in steps), default=0) or None,
+        HOST_WAIT_IS_BOUND: None if wait is None else int(not replayed),
     }
     return Iteration(index, call, columns, _requests(index, call, steps), steps)
 

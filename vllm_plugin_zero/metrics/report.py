@@ -13,12 +13,20 @@ from typing import Any
 
 import numpy as np
 
-from vllm_plugin_zero.metrics.iteration import Columns, Iteration
+from vllm_plugin_zero.metrics.iteration import (
+    HOST_WAIT,
+    HOST_WAIT_IS_BOUND,
+    Columns,
+    Iteration,
+)
 from vllm_plugin_zero.metrics.timeline import trace_events
 
 FORMAT_VERSION = 1
 _WIDTH, _CELL = 100, 11
 _SCALED_BY_DP = ("batch size", "e2e throughput(tokens/s)", "decoder throughput(tokens/s)")
+_BOUND_NOTE = (
+    ">= marks a lower bound: outside recorded bursts, waits count as device time."
+)
 
 
 class Report:
@@ -32,7 +40,8 @@ class Report:
         self._recorded = [copy.copy(iteration) for iteration in iterations]
         self.environment = environment
         extra = {str(name): _plain(value) for name, value in extra_columns.items()}
-        if taken := extra.keys() & {*iterations[0].columns, *environment, "datetime"}:
+        ours = {*iterations[0].columns, *environment, "datetime", "plugin version"}
+        if taken := extra.keys() & ours:
             raise ValueError(f"mm_kwargs cannot replace the columns {sorted(taken)}")
         self.iterations = [
             {
@@ -48,6 +57,8 @@ class Report:
             name: _mean([columns.get(name) for columns in self.iterations])
             for name in self.iterations[-1]
         }
+        if self.average[HOST_WAIT_IS_BOUND]:  # One bound makes the mean a bound.
+            self.average[HOST_WAIT_IS_BOUND] = 1
         self.requests = [request for it in iterations for request in it.requests]
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,6 +78,7 @@ class Report:
     def save_trace(self, path: str | os.PathLike[str]) -> None:
         """Write a timeline of host and device that ui.perfetto.dev opens."""
         trace = {"traceEvents": trace_events(self._recorded), "displayTimeUnit": "ms"}
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
         Path(path).write_text(json.dumps(trace))
 
     def csv_row(self, latest: bool) -> Columns:
@@ -83,7 +95,11 @@ class Report:
                 for name in ("batch size", "input len", "output len")
             },
             "tp": environment["tp"],
-        } | columns
+            **columns,
+            "zero_overhead": "on" if environment["zero_overhead"] else "off",
+            "device": environment["device"],
+            "plugin version": environment["versions"]["vllm-plugin-zero"],
+        }
 
     def table(self, only_average: bool = False, latest: bool = False) -> str:
         numbered = {
@@ -95,7 +111,10 @@ class Report:
             shown, requests = dict([numbered.popitem()]), self._recorded[-1].requests
         else:
             shown = ({} if only_average else numbered) | {"average": self.average}
-        blocks = [textwrap.fill(self._title(), _WIDTH), _grid(shown)]
+        marked = {heading: _mark_bound(columns) for heading, columns in shown.items()}
+        blocks = [textwrap.fill(self._title(), _WIDTH), _grid(marked)]
+        if any(columns[HOST_WAIT_IS_BOUND] for columns in shown.values()):
+            blocks.append(_BOUND_NOTE)
         if percentiles := _percentiles(requests):
             blocks.append(_grid(percentiles, corner=f"each of {len(requests)} requests"))
         return "\n\n".join(blocks)
@@ -145,6 +164,14 @@ def _percentiles(requests: Sequence[Columns]) -> dict[str, Columns]:
         }
         for rank in (50, 90, 99)
     }
+
+
+def _mark_bound(columns: Columns) -> Columns:
+    """Fold the flag of a lower bound into the figure that it is about."""
+    marked = dict(columns)
+    if marked.pop(HOST_WAIT_IS_BOUND):
+        marked[HOST_WAIT] = f">={_cell(marked[HOST_WAIT])}"
+    return marked
 
 
 def _cell(value: Any) -> str:

@@ -26,6 +26,9 @@ class Step(NamedTuple):
     device_seconds: float | None
     encoder_seconds: float | None
     kv_blocks: int
+    # A burst of recorded rounds. In other steps the host launches each kernel, so
+    # their device time includes waits for the host.
+    replayed: bool
     rows: list[Row]
 
     @property

@@ -60,6 +60,7 @@ class Tracer:
         self._block_users: Counter[int] = Counter()
 
         runner = wrapper.worker.model_runner
+        self._eager = wrapper.worker.model_config.enforce_eager
         self._device = getattr(runner, "zero_device", None)
         self._execute, wrapper.execute_model = wrapper.execute_model, self.execute_model
         self._sample, wrapper.sample_tokens = wrapper.sample_tokens, self.sample_tokens
@@ -158,8 +159,9 @@ class Tracer:
                 if step.encoder_marks:
                     encoder = sum(clock.between(*marks) for marks in step.encoder_marks)
             host = step.launched, step.launch_seconds, step.done
+            replayed = step.burst_seconds is not None and not self._eager
             self._steps.append(
-                Step(*host, start, seconds, encoder, step.kv_blocks, step.rows)
+                Step(*host, start, seconds, encoder, step.kv_blocks, replayed, step.rows)
             )
 
 
