@@ -4,6 +4,8 @@ import pytest
 
 from vllm_plugin_zero.cli import main
 from vllm_plugin_zero.cli.bench import _judge
+from vllm_plugin_zero.cli.chart import draw
+from vllm_plugin_zero.cli.engine_flags import check_syntax, check_values
 from vllm_plugin_zero.cli.engine_process import Run
 from vllm_plugin_zero.cli.harness import Comparison
 
@@ -24,7 +26,8 @@ def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
         ]
     )
     assert status == 0
-    assert "speed-up" in capsys.readouterr().out
+    table = capsys.readouterr().out
+    assert "speed-up" in table and "control: the switch off again" in table
     assert chart.read_bytes().startswith(b"\x89PNG")
 
     document = json.loads(results.read_text())
@@ -42,12 +45,51 @@ def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
         (["--output-len", "300"], "add up to 332 tokens"),
         (["--json", "/no/such/folder/out.json"], "cannot write"),
         (["--chart", "out.txt"], "must end in"),
-        (["--no-such-flag"], "unrecognized arguments: --no-such-flag"),
+        (["--batchsizes", "1"], "--batchsizes 1. Did you mean --batch-sizes?"),
     ],
 )
 def test_bad_arguments(llama, capsys, arguments, cause):
     assert main(["bench", llama, *arguments]) == 2
-    assert cause in capsys.readouterr().err
+    printed = capsys.readouterr().err
+    assert cause in printed and "Starting" not in printed
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--dytpe=half", "--repeat", "2"], r"Did you mean --dtype and --repeats\?"),
+        (["stray"], "unrecognized arguments: stray$"),
+        (["--dtype", "float99"], "--dtype: invalid choice: 'float99'"),
+        (["--speculative-config.method"], "expected one argument"),
+    ],
+)
+def test_flags_that_vllm_cannot_parse(flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        check_syntax(flags, ["--repeats"])
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--gpu-memory-utilization", "7"], "less than or equal to 1"),
+        (["--speculative-config", '{"method": "ngram"}'], "num_speculative_tokens"),
+        (["--max-model-len", "99"], "100 tokens, but --max-model-len is 99"),
+    ],
+)
+def test_values_that_make_no_engine(llama, flags, cause):
+    with pytest.raises(ValueError, match=cause):
+        check_values(flags, {"model": llama}, length=100)
+
+
+def test_the_chart_explains_control_and_puts_labels_on_their_bars():
+    seconds = {"off": (4, 4, 4), "control": (1, 4, 8), "on": (1, 2, 2)}
+    modes = {m: [Run(s, 0, [[0, 0]], {}) for s in runs] for m, runs in seconds.items()}
+    figure = draw(Comparison({"batch 1": modes}), "model")
+    [axes], [legend] = figure.axes, figure.legends
+    assert [label.get_text() for label in axes.texts] == ["1.00x", "1.00x", "2.00x"]
+    for label, bar in zip(axes.texts, axes.patches, strict=True):
+        assert label.xy == pytest.approx((bar.get_center()[0], bar.get_height()))
+    assert legend.texts[1].get_text().startswith("control: the switch off again")
 
 
 @pytest.mark.parametrize(("control", "on", "status"), [(1, 1, 0), (1, 2, 1), (3, 2, 0)])

@@ -1,11 +1,13 @@
 """`vllm-zero bench`: does the switch help this model?"""
 
 import argparse
+import os
 from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from vllm_plugin_zero.cli.engine_flags import check_syntax, check_values, separate_process
 from vllm_plugin_zero.cli.harness import Comparison, compare, off_and_on, random_workload
 from vllm_plugin_zero.config import ZeroConfig
 
@@ -32,27 +34,27 @@ def add_parser(commands: Any) -> None:
     parser.add_argument(
         "--sequential", action="store_true", help="on a CPU too, run one engine at a time"
     )
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, own_flags=list(parser._option_string_actions))
 
 
 def run(args: argparse.Namespace, engine_flags: list[str]) -> int:
     _check_outputs(args.json, args.chart)
-    length, batch_sizes = args.input_len + args.output_len, sorted(set(args.batch_sizes))
-    config = ZeroConfig(
-        args.model, max_num_seqs=batch_sizes[-1], max_model_len=length + _HEADROOM
-    )
-    if length > config.max_model_len:
-        raise ValueError(
-            f"--input-len and --output-len add up to {length} tokens, but {args.model} "
-            f"takes {config.max_model_len}"
-        )
+    with separate_process() as call:
+        # First, because the value of a misspelt flag may have been taken for the model.
+        if engine_flags:
+            call(check_syntax, engine_flags, args.own_flags)
+        length = args.input_len + args.output_len
+        config = _config(args.model, max(args.batch_sizes), length)
+        # Prefill is timed apart and subtracted, so it must cost the same each time.
+        kwargs = config.llm_kwargs() | {"enable_prefix_caching": False}
+        if engine_flags:
+            call(check_values, engine_flags, kwargs, length)
+
     vocab = config.hf_config.get_text_config().vocab_size
     workloads = [
         random_workload(batch, args.input_len, args.output_len, vocab)
-        for batch in batch_sizes
+        for batch in sorted(set(args.batch_sizes))
     ]
-    # Prefill is timed apart and subtracted, so it must cost the same each time.
-    kwargs = config.llm_kwargs() | {"enable_prefix_caching": False}
     comparison = compare(
         off_and_on(kwargs, engine_flags), workloads, args.repeats, args.sequential
     )
@@ -67,9 +69,21 @@ def run(args: argparse.Namespace, engine_flags: list[str]) -> int:
     )
     print(f"Saved {args.json}")
     if args.chart:
-        _draw(comparison, args.model, args.chart)
+        from vllm_plugin_zero.cli.chart import draw  # matplotlib is optional.
+
+        draw(comparison, args.model).savefig(args.chart)
         print(f"Saved {args.chart}")
     return _judge(comparison)
+
+
+def _config(model: str, batch_size: int, length: int) -> ZeroConfig:
+    config = ZeroConfig(model, max_num_seqs=batch_size, max_model_len=length + _HEADROOM)
+    if length > config.max_model_len:
+        raise ValueError(
+            f"--input-len and --output-len add up to {length} tokens, but {model} "
+            f"takes {config.max_model_len}"
+        )
+    return config
 
 
 def _judge(comparison: Comparison) -> int:
@@ -100,32 +114,12 @@ def _check_outputs(json: Path, chart: Path | None) -> None:
             raise ValueError(
                 f"cannot write {path}: it is not a file in an existing folder"
             )
+        if not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ValueError(f"cannot write {path}: permission denied")
     if chart and chart.suffix not in (".png", ".svg", ".pdf"):
         raise ValueError(f"--chart {chart} must end in .png, .svg or .pdf")
     if chart and find_spec("matplotlib") is None:
         raise ValueError("--chart needs matplotlib: pip install matplotlib")
-
-
-def _draw(comparison: Comparison, title: str, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    axes = Figure(figsize=(7, 4), layout="constrained").subplots()
-    for index, mode in enumerate(comparison.facts):
-        rows = [row for row in comparison.results() if row["mode"] == mode]
-        errors = [
-            [abs(row["speedup_range"][end] - row["speedup"]) for row in rows]
-            for end in (0, 1)
-        ]
-        places = [place + (index - 1) * 0.27 for place in range(len(rows))]
-        bars = axes.bar(
-            places, [row["speedup"] for row in rows], 0.25, yerr=errors, label=mode
-        )
-        axes.bar_label(bars, fmt="%.2fx")
-    axes.set_xticks(range(len(comparison.runs)), list(comparison.runs))
-    axes.set(title=title, ylabel="decode speed against the switch off")
-    axes.margins(y=0.15)
-    axes.legend()
-    axes.figure.savefig(path)  # type: ignore[union-attr]
 
 
 def _at_least(low: int) -> Callable[[str], int]:

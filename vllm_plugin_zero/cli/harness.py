@@ -18,6 +18,12 @@ from tqdm import tqdm
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode, Run, Workload
 
 FORMAT_VERSION = 1
+# Of the modes of `off_and_on`.
+MEANINGS = {
+    "off": "the switch off",
+    "control": "the switch off again, to show the noise",
+    "on": "the switch on",
+}
 
 
 def off_and_on(llm_kwargs: dict[str, Any], flags: Sequence[str] = ()) -> list[Mode]:
@@ -101,6 +107,8 @@ class Comparison:
                 f"{row['tokens_per_second']:>11.1f}{row['speedup']:>9.2f}x{spread:>16}"
                 f"{row['same_tokens']:>13.0%}"
             )
+        if any("control" in by_mode for by_mode in self.runs.values()):
+            lines.append(f"\ncontrol: {MEANINGS['control']}.")
         return "\n".join(lines)
 
     def save(self, path: str | os.PathLike[str], **settings: Any) -> None:
