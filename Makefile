@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test test-cuda lint bench contract gpu-check
+.PHONY: install serve test test-cuda lint bench bench-modelled contract gpu-check
 
 install: $(VENV)/.installed
 
@@ -35,6 +35,9 @@ contract: install
 
 bench: install
 	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+bench-modelled: install
+	$(BIN)/python -m tests.mock_gpu --timed $(BIN)/python -m benchmarks.modelled $(ARGS)
 
 # Installs nothing, so that it runs on a machine without a network.
 gpu-check:

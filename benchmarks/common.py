@@ -118,3 +118,8 @@ def verdict(
     )
     wanted = f"at least {at_least}" if at_most is None else f"at most {at_most}"
     print(f"{'met   ' if met else 'MISSED'} {what}: {value:.3g} (wanted {wanted})")
+
+
+def rpc(llm: Any, method: str, *args: Any) -> Any:
+    """For `EngineProcess.call`: the first worker's answer."""
+    return llm.collective_rpc(method, args=args)[0]

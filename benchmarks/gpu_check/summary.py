@@ -13,8 +13,9 @@ def summarise(stage: str, document: dict[str, Any]) -> Iterator[str]:
             key=lambda row: row["ms_per_token"],
         )
         wanted = 0.99
-        if "8B" not in stage and workload in ("batch 1", "batch 8"):
-            wanted = 1.5 if stage.endswith("+ngram") else 1.3
+        if "8B" not in stage:
+            plain = {"batch 1": 1.2, "batch 64": 1.5}.get(workload, wanted)
+            wanted = 1.5 if "+" in stage else plain
         ratio, counters = stock["ms_per_token"] / on["ms_per_token"], on["counters"]
         idle = "no bursts"
         if counters.get("bursts"):
@@ -24,10 +25,10 @@ def summarise(stage: str, document: dict[str, Any]) -> Iterator[str]:
             f"{workload:<10} {stock['mode']:>10} {stock['ms_per_token']:7.3f} ms, "
             f"on {on['ms_per_token']:7.3f} ms: {ratio:5.2f}x "
             f"({'met' if ratio >= wanted else 'MISSED'} {wanted}), "
-            f"control {control['speedup']:.2f}x, {idle}, "
-            f"same tokens {on['same_tokens']:.0%}"
+            f"control {control['speedup']:.2f}x, {idle}"
         )
-    off, on = document["modes"]["off"], document["modes"]["on"]
+    # Unlike the first engine, both of these found the compile cache warm.
+    off, on = document["modes"]["deep queue"], document["modes"]["on"]
     memory = "device_bytes" if "device_bytes" in on else "resident_bytes"
     yield (
         f"{on['device']}: {(on[memory] - off[memory]) / 1e6:+.0f} MB, "

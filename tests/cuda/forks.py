@@ -1,4 +1,4 @@
-"""Keeps a planted fault's damage from the next test. Only the mock GPU survives a fork."""
+"""Keeps a fault's damage from the next test. Only the mock GPU survives a fork."""
 
 import multiprocessing
 

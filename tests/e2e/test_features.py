@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,19 +15,24 @@ from vllm.ray.ray_env import get_env_vars_to_copy
 from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.server import serve
-from tests import models
+from tests import mock_gpu, models
+from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import Answer, Engine, greedy
 from vllm_plugin_zero.config import SWITCH_VARIABLES
 
 PAGE = Path(__file__).parents[2] / "docs" / "features.md"
 OUTCOME = "(burst|stock step|refused)"
-CLAIMS = {
-    feature: cuda if current_platform.is_cuda() else cpu
-    for feature, cuda, cpu in re.findall(
-        rf"^\| (.+) \| {OUTCOME} \| {OUTCOME} \|$", PAGE.read_text(), re.M
-    )
-}
+CUDA = current_platform.is_cuda()
+ROWS = re.findall(
+    rf"^\| (.+) \| {OUTCOME} \((GPU|mock|expected)\) \| {OUTCOME} \|$",
+    PAGE.read_text(),
+    re.M,
+)
+CLAIMS = {feature: cuda if CUDA else cpu for feature, cuda, _, cpu in ROWS}
+ONLY_EXPECTED = {feature for feature, _, evidence, _ in ROWS if evidence == "expected"}
+pytestmark = [pytest.mark.gpu] * CUDA
+start = partial(cuda_engine, **UNCOMPILED) if CUDA else Engine
 PROMPTS = models.random_prompts([4, 9])
 # No telemetry, which is also what probes for a cloud, and no address but 127.0.0.1.
 RAY_ON_LOOPBACK = {
@@ -50,8 +56,8 @@ def outcome(stats):
 @pytest.fixture(scope="module")
 def pair(llama):
     with (
-        Engine(llama, max_logprobs=21) as zero,
-        Engine(llama, on=False, max_logprobs=21) as stock,
+        start(llama, max_logprobs=21) as zero,
+        start(llama, on=False, max_logprobs=21) as stock,
     ):
         yield zero, stock
 
@@ -76,7 +82,7 @@ def decode(engine):
 def off_and_on(model, run=decode, **options):
     answers = []
     for on in (False, True):
-        with Engine(model, on=on, bursts=False, **options) as engine, engine.counting():
+        with start(model, on=on, bursts=False, **options) as engine, engine.counting():
             answers.append(run(engine))
     assert answers[0] == answers[1]
     return outcome(engine.stats)
@@ -86,7 +92,7 @@ def served(*arguments):
     """Several workers need processes of their own, so they get a server."""
 
     def probe(llama, folder):
-        if current_platform.is_cuda() and torch.cuda.device_count() < 2:
+        if CUDA and torch.cuda.device_count() < 2:
             pytest.skip("needs two GPUs")
         with Engine(llama, on=False) as engine:
             expected = [answer.tokens for answer in decode(engine)]
@@ -100,7 +106,7 @@ def served(*arguments):
 
 
 def ray(llama, folder):
-    if current_platform.is_cuda():
+    if CUDA:
         return served("--distributed-executor-backend", "ray")(llama, folder)
     return off_and_on(llama, distributed_executor_backend="ray")
 
@@ -190,12 +196,15 @@ def test_ray_copies_the_switches_to_its_workers(pair):
 
 
 def test_the_tables_are_complete():
+    assert len(ROWS) == len(re.findall(rf"^\|.* {OUTCOME} \|$", PAGE.read_text(), re.M))
     assert CLAIMS.keys() >= ENGINES.keys() | REQUESTS.keys()
     assert all(f"`{name}`" in "".join(CLAIMS) for name in OPTIONS)
 
 
 @pytest.mark.parametrize("feature", CLAIMS)
 def test_the_claim(feature, pair, llama, tmp_path):
+    if mock_gpu.is_active() and feature in ONLY_EXPECTED:
+        pytest.skip("the table says that this has not run")
     if feature not in ENGINES:
         assert request_outcome(feature, pair) == CLAIMS[feature]
     elif CLAIMS[feature] == "refused":

@@ -18,11 +18,8 @@ class State(ctypes.Structure):
         ("product_seconds", ctypes.c_double),
         ("launches", ctypes.c_long),
         ("kernels", ctypes.c_long),
-        ("products", ctypes.c_long),
         ("closed_kernels", ctypes.c_long),
-        ("graph_launches", ctypes.c_long),
-        ("synchronisations", ctypes.c_long),
-        ("busy_seconds", ctypes.c_double),
+        ("idle_seconds", ctypes.c_double),
     )
 
 

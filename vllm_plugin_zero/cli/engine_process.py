@@ -5,15 +5,17 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import psutil
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -71,22 +73,34 @@ class EngineProcess:
         return self._receive()
 
     def run(self, workload: Workload) -> Run:
+        return self.call(_measure, workload)
+
+    def call(self, function: Callable[..., T], *args: Any) -> T:
+        """Run `function(llm, *args)` in the engine's process."""
         _ = self.facts
-        self._pipe.send(workload)
+        self._pipe.send((function, args))
         return self._receive()
 
     def resident_bytes(self) -> int:
         """Of the process and its engine, with shared pages counted once."""
-        parent = psutil.Process(self._process.pid)
-        family = [parent, *parent.children(recursive=True)]
-        return sum(process.memory_full_info().pss for process in family)
+        return sum(process.memory_full_info().pss for process in self._family())
 
-    def close(self) -> None:
+    def close(self, patience: float = 60) -> None:
+        family = self._family()
         with suppress(OSError):
             self._pipe.send(None)
-        self._process.join(60)
-        self._process.kill()
+        self._process.join(patience)
+        for process in family:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
         self._log.close()
+
+    def _family(self) -> list[psutil.Process]:
+        with suppress(psutil.NoSuchProcess):
+            if self._process.is_alive():
+                parent = psutil.Process(self._process.pid)
+                return [parent, *parent.children(recursive=True)]
+        return []
 
     def _receive(self) -> Any:
         try:
@@ -126,8 +140,8 @@ def _serve(mode: Mode, pipe: Connection, log: str) -> None:
             "start_up_seconds": time.perf_counter() - imported,
         }
     )
-    while (workload := pipe.recv()) is not None:
-        pipe.send(_measure(llm, workload))
+    for function, args in iter(pipe.recv, None):
+        pipe.send(function(llm, *args))
     llm.llm_engine.engine_core.shutdown()
 
 

@@ -111,15 +111,17 @@ class Comparison:
             lines.append(f"\ncontrol: {MEANINGS['control']}.")
         return "\n".join(lines)
 
-    def save(self, path: str | os.PathLike[str], **settings: Any) -> None:
-        document = {
+    def document(self, **settings: Any) -> dict[str, Any]:
+        return {
             "format_version": FORMAT_VERSION,
             "settings": settings,
             "versions": {n: version(n) for n in ("vllm-plugin-zero", "vllm", "torch")},
             "modes": self.facts,
             "results": self.results(),
         }
-        Path(path).write_text(json.dumps(document, indent=2) + "\n")
+
+    def save(self, path: str | os.PathLike[str], **settings: Any) -> None:
+        Path(path).write_text(json.dumps(self.document(**settings), indent=2) + "\n")
 
 
 def compare(

@@ -23,8 +23,8 @@ struct State {
   double product_seconds;  // For a matrix product, on top of that.
 
   long launches;  // Calls that queued work. A whole graph is one.
-  long kernels, products, closed_kernels, graph_launches, synchronisations;
-  double busy_seconds;
+  long kernels, closed_kernels;
+  double idle_seconds;  // While no stream had work.
 };
 extern State state;
 extern std::recursive_mutex mutex;

@@ -32,12 +32,13 @@ static void sleep_until(double time) {
 
 void count(const Node &node, Stream *stream) {
   if (node.kind == Node::twin) return;
-  bool is_product = node.kind == Node::product;
-  double seconds = state.launch_seconds + is_product * state.product_seconds;
+  static double device_free_at;
+  double start = std::max(stream->free_at, now());
+  stream->free_at = start + state.launch_seconds;
+  if (node.kind == Node::product) stream->free_at += state.product_seconds;
   state.kernels += node.kind != Node::copy;
-  state.products += is_product;
-  state.busy_seconds += seconds;
-  stream->free_at = std::max(stream->free_at, now()) + seconds;
+  state.idle_seconds += std::max(start - device_free_at, 0.0);
+  device_free_at = std::max(device_free_at, stream->free_at);
 }
 
 static bool run_until(Stream *stream, long place) {
@@ -81,7 +82,6 @@ cudaError_t submit(cudaStream_t handle, Node node) {
 }
 
 static cudaError_t wait_for(Stream *stream, long place, double time) {
-  state.synchronisations++;
   sleep_until(time);
   return outcome(run_until(stream, place));
 }

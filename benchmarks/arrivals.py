@@ -1,0 +1,67 @@
+"""Time to first token under Poisson arrivals, against an engine in its own process."""
+
+import random
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+PROMPT_LEN, SHORTEST, LONGEST, STOP = 32, 8, 56, 2
+
+
+def serve_arrivals(
+    llm: Any, rate: float, count: int, seed: int, sampling: dict[str, Any], scripted: bool
+) -> dict[str, Any]:
+    """For `EngineProcess.call`. The same seed gives the same traffic.
+
+    The mock GPU's `scripted` model ends each answer with a stop token that the engine
+    cannot foresee. Otherwise `max_tokens` ends it.
+    """
+    from vllm import SamplingParams
+    from vllm.sampling_params import RequestOutputKind
+
+    rng, engine = random.Random(seed), llm.llm_engine
+    times = np.cumsum([rng.expovariate(rate) for _ in range(count)]) + time.perf_counter()
+    coming = deque(enumerate(times))
+    first_token: dict[int, float] = {}
+    tokens = 0
+    while coming or engine.has_unfinished_requests():
+        while coming and coming[0][1] <= time.perf_counter():
+            length = rng.randint(SHORTEST, LONGEST)
+            end = {"max_tokens": 512, "stop_token_ids": [STOP]} if scripted else {}
+            params = SamplingParams(
+                **{"max_tokens": length, "ignore_eos": True} | end | sampling,
+                output_kind=RequestOutputKind.DELTA,
+            )
+            prompt = {"type": "token", "prompt_token_ids": [length] * PROMPT_LEN}
+            engine.add_request(str(coming.popleft()[0]), prompt, params)
+        if engine.engine_core.outputs_queue.empty():  # `step` would block.
+            time.sleep(2e-4)
+            continue
+        for output in engine.step():
+            index = int(output.request_id)
+            first_token.setdefault(index, 1e3 * (time.perf_counter() - times[index]))
+            tokens += len(output.outputs[0].token_ids)
+    seconds = time.perf_counter() - times[0]
+    return {"ttft_ms": list(first_token.values()), "tokens": tokens, "seconds": seconds}
+
+
+def pooled(runs: list[dict[str, Any]]) -> dict[str, float]:
+    median, p99 = np.percentile([ms for run in runs for ms in run["ttft_ms"]], [50, 99])
+    rate = sum(run["tokens"] for run in runs) / sum(run["seconds"] for run in runs)
+    return {"median_ms": median, "p99_ms": p99, "tokens_per_second": rate}
+
+
+def take_turns(
+    engines: list[Any], rate: float, count: int, turns: int, *options: Any
+) -> dict[str, dict[str, float]]:
+    """Each engine's figures over `turns` short spells, after one to warm up."""
+    runs: dict[str, list[Any]] = {engine.mode.name: [] for engine in engines}
+    for turn in range(turns + 1):
+        for engine in engines:
+            size = count // turns if turn else min(count, 10)
+            runs[engine.mode.name].append(
+                engine.call(serve_arrivals, rate, size, turn, *options)
+            )
+    return {name: pooled(spells[1:]) for name, spells in runs.items()}

@@ -1,0 +1,109 @@
+"""The measuring stages. Each returns its part of the JSON, with a summary."""
+
+from collections.abc import Callable
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from benchmarks import arrivals, common
+from benchmarks.gpu_check.engines import Engines
+from benchmarks.gpu_check.models import DEFAULT_SAMPLING, SHAPES
+from benchmarks.gpu_check.summary import summarise
+from vllm_plugin_zero.cli.engine_process import Workload
+from vllm_plugin_zero.cli.harness import Comparison, random_workload
+
+FIRST = "Qwen3-0.6B"
+Outcome = dict[str, Any]
+
+
+def _workload(engines: Engines, model: str, batch: int, **options: Any) -> Workload:
+    config, lengths = engines.config(model), (8, 12) if engines.tiny else (32, 128)
+    sampling = DEFAULT_SAMPLING[config.model_type] | {"ignore_eos": True} | options
+    return replace(random_workload(batch, *lengths, config.vocab_size), sampling=sampling)
+
+
+def tokens(engines: Engines) -> Outcome:
+    """One request at a time, so that both engines run kernels of the same shapes."""
+    off, on = (engines.get(FIRST, mode) for mode in ("off", "on"))
+    lines, sound = [], True
+    for name, options in {
+        "greedy": {"temperature": 0, "top_k": 0, "top_p": 1},
+        "seeded default sampling": {"seed": 1},
+        "with a penalty": {"seed": 2, "repetition_penalty": 1.3},
+    }.items():
+        workload = _workload(engines, FIRST, 1, **options)
+        [expected], ours = off.run(workload).tokens, on.run(workload)
+        pairs = enumerate(zip(expected, ours.tokens[0], strict=True))
+        same = next((index for index, (a, b) in pairs if a != b), len(expected))
+        bursts = ours.counters.get("burst_tokens", 0)
+        sound &= same == len(expected) and bursts > 0
+        lines.append(
+            f"{name}: the first {same} of {len(expected)} tokens equal stock's "
+            f"({len(set(expected))} distinct, {bursts} from bursts)"
+        )
+    return {"summary": lines} | ({} if sound else {"status": "failed"})
+
+
+def decode(model: str, engines: Engines) -> Outcome:
+    # Random drafts are all rejected. With a seed, the plugin still verifies them.
+    options = {"seed": 0} if "+" in model else {}
+    workloads = [_workload(engines, model, batch, **options) for batch in engines.batches]
+    comparison, modes, at_once = (
+        Comparison(),
+        ["off", "on", "deep queue"],
+        engines.at_once(model),
+    )
+    for first in range(0, len(modes), at_once):
+        group = [engines.get(model, mode) for mode in modes[first : first + at_once]]
+        if not first:  # The control for noise is the stock engine again.
+            group.append(control := copy(group[0]))
+            control.mode = replace(control.mode, name="control")
+        comparison.take_turns(group, workloads, repeats=1 if engines.tiny else 3)
+    document = comparison.document(stage=model)
+    return document | {"summary": list(summarise(model, document))}
+
+
+def first_token(engines: Engines) -> Outcome:
+    pair = [engines.get(FIRST, mode) for mode in ("off", "on")]
+    sampling = DEFAULT_SAMPLING[engines.config(FIRST).model_type]
+    loads = {2: 4} if engines.tiny else {40: 200, 150: 600}
+    figures = {
+        f"{rate} requests/s": arrivals.take_turns(pair, rate, count, 2, sampling, False)
+        for rate, count in loads.items()
+    }
+    lines = [
+        f"{load}, {mode}: median {ttft['median_ms']:.1f} ms, p99 {ttft['p99_ms']:.1f} ms"
+        for load, modes in figures.items()
+        for mode, ttft in modes.items()
+    ]
+    return {"first_token": figures, "summary": lines}
+
+
+def profile(engines: Engines) -> Outcome:
+    """Kernels that ran in every round of a request, at batch 1."""
+    engine = engines.get(FIRST, "on")
+    engine.call(common.rpc, "start_kernel_profile")
+    rounds = engine.run(_workload(engines, FIRST, 1)).counters["rounds"]
+    kernels = [
+        {"name": name, "launches": count / rounds, "microseconds": total / rounds}
+        for name, count, total in engine.call(common.rpc, "stop_kernel_profile")
+        if count >= rounds
+    ]
+    lines = [
+        "{microseconds:8.1f} us in {launches:5.1f} x {name:.80}".format(**kernel)
+        for kernel in kernels[:12]
+    ]
+    return {"kernels": kernels, "summary": lines or ["the profiler saw no GPU kernel"]}
+
+
+STAGES: dict[str, Callable[[Engines], Outcome]] = {
+    "tokens": tokens,
+    "first-token": first_token,
+    "profile": profile,
+    **{
+        shape + drafter: partial(decode, shape + drafter)
+        for shape in SHAPES
+        for drafter in ("", "+eagle3", "+ngram")
+    },
+}

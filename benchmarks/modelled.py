@@ -1,0 +1,118 @@
+"""Stock against plugin on the mock GPU's clock: `make bench-modelled`.
+
+The host's code is real, and kernels take a stated time. These are not GPU figures.
+"""
+
+import json
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from statistics import median
+from typing import Any
+
+from benchmarks import arrivals, common
+from benchmarks.gpu_check.models import save_config, save_eagle3
+from vllm_plugin_zero.cli.engine_process import EngineProcess
+from vllm_plugin_zero.cli.harness import off_and_on, random_workload
+
+MODEL = "Qwen3-0.6B"
+ROUNDS_MS, BATCHES = (0.7, 1.5, 6.0), (1, 8, 64, 256)
+# Requests a second, and requests in all.
+LOADS = {"light": (20, 300), "middle": (60, 600)}
+# Every launch takes this long, and the model's products share the rest of a round.
+LAUNCH_SECONDS, KERNELS, PRODUCTS = 1.5e-6, 345, 113
+# Up to the largest batch for both, also with drafts, where vLLM would stop at 128.
+GRAPHS = {
+    "decode_cudagraph_capture_request_sizes": [1, 2, 4, 8, 16, 32, 64, 128, 256],
+    "prefill_cudagraph_capture_token_sizes": [32, 64, 128, 256, 512],
+}
+
+
+def set_round_time(engines: list[EngineProcess], milliseconds: float) -> None:
+    product = (milliseconds / 1e3 - KERNELS * LAUNCH_SECONDS) / PRODUCTS
+    for engine in engines:
+        engine.call(common.rpc, "set_kernel_times", LAUNCH_SECONDS, product)
+
+
+def steady(
+    engines: list[EngineProcess], batch: int, tokens: int, repeats: int
+) -> dict[str, Any]:
+    workload = random_workload(batch, arrivals.PROMPT_LEN, tokens, 1000)
+    times: list[list[float]] = [[] for _ in engines]
+    totals: list[Any] = [Counter() for _ in engines]
+    for repeat in range(repeats + 1):
+        for engine, runs, total in zip(engines, times, totals, strict=True):
+            milliseconds = engine.run(workload).ms_per_token
+            window = engine.call(common.rpc, "steady_decoding", batch)
+            if repeat:
+                runs.append(milliseconds)
+                total.update(window)
+    figures = {
+        engine.mode.name: {
+            "ms_per_token": median(runs),
+            "idle": total["idle_seconds"] / total["seconds"],
+            "host_ms": 1e3 * total["host_seconds"] / total["rounds"],
+            "launches": total["launches"] / total["rounds"],
+            "kernels": total["kernels"] / total["rounds"],
+            "rounds": total["rounds"] / total["steps"],
+        }
+        for engine, runs, total in zip(engines, times, totals, strict=True)
+    }
+    return figures | {"speedup": median(a / b for a, b in zip(*times, strict=True))}
+
+
+def show(label: str, figures: dict[str, Any]) -> None:
+    pairs = (
+        f"{name} {figures['off'][name]:.3g} -> {value:.3g}"
+        for name, value in figures["on"].items()
+    )
+    print(f"{label}: {', '.join(pairs)}", flush=True)
+
+
+def measure(kind: str, args: Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+    config = save_config(MODEL, args.out / MODEL, tiny=False)
+    kwargs = {
+        "model": str(args.out / MODEL),
+        "load_format": "dummy",
+        "skip_tokenizer_init": True,
+        "enable_prefix_caching": False,
+        "max_model_len": 2048,
+        "max_num_seqs": BATCHES[-1],
+        "compilation_config": GRAPHS,
+        "worker_extension_cls": "tests.mock_gpu.scripted_model.Controls",
+    }
+    if kind == "eagle3":
+        kwargs["speculative_config"] = save_eagle3(config, args.out / "eagle3")
+    off, _, on = off_and_on(kwargs)
+    with ExitStack() as stack:
+        engines = []
+        for mode in (off, on):  # One after the other, to share the compile cache.
+            engines.append(stack.enter_context(closing(EngineProcess(mode))))
+            print(f"{kind}, {mode.name}: {engines[-1].facts}", flush=True)
+        for round_ms in ROUNDS_MS:
+            set_round_time(engines, round_ms)
+            for batch in BATCHES if "steady" in args.only else ():
+                label = f"{kind}, rounds of {round_ms} ms, batch {batch}"
+                tokens = 512 if kind == "eagle3" else 256
+                show(label, figures := steady(engines, batch, tokens, args.repeats))
+                common.verdict("throughput", figures["speedup"], at_least=0.99)
+                common.verdict("idle", figures["on"]["idle"], at_most=0.02)
+                yield label, figures
+            for load, (rate, count) in LOADS.items() if "arrivals" in args.only else ():
+                label = f"{kind}, rounds of {round_ms} ms, {load} load"
+                greedy = {"temperature": 0}
+                figures = arrivals.take_turns(engines, rate, count, 5, greedy, True)
+                show(label, figures)
+                for name in ("median_ms", "p99_ms"):
+                    later = figures["on"][name] - figures["off"][name]
+                    common.verdict(f"first token later, {name}", later, at_most=3)
+                yield label, figures
+
+
+if __name__ == "__main__":
+    kinds = ["plain", "eagle3"]
+    arguments = common.parse_arguments(__doc__, [*kinds, "steady", "arrivals"], repeats=3)
+    for name in (name for name in kinds if name in arguments.only):
+        results = json.dumps(dict(measure(name, arguments)), indent=2)
+        (arguments.out / f"modelled-{name}.json").write_text(results + "\n")

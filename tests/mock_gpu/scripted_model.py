@@ -1,0 +1,128 @@
+"""The answers of a timed device, whose kernels compute nothing.
+
+Every token is `TOKEN`. A request with stop ids emits its first stop id as its n-th token,
+where n is the first id of its prompt. Drafts are accepted in a fixed cycle.
+"""
+
+import time
+from collections import deque
+from functools import partialmethod
+
+import numpy as np
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+from tests.mock_gpu.native import state
+from vllm_plugin_zero.engine import runner as our_runner
+from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
+
+TOKEN = 5
+ACCEPTED = np.array([3, 1, 0, 2])
+MOST_SLOTS = 4096
+
+# By request slot: tokens until its end, its last token, and its rounds so far.
+left, last, rounds_done = np.zeros((3, MOST_SLOTS), int)
+bursts = deque()
+steps = []
+
+
+def advance(slots, rounds, drafts):
+    """Accepted drafts by round, token counts, live rounds, and each last token."""
+    cycle = (rounds_done[slots, None] + np.arange(rounds)) % len(ACCEPTED)
+    accepted = np.minimum(ACCEPTED[cycle], np.reshape(drafts, (-1, 1)))
+    gained = (accepted + 1).cumsum(1)
+    live = gained - accepted - 1 < left[slots, None]
+    counts = np.minimum(gained[:, -1], left[slots])
+    left[slots] -= counts
+    rounds_done[slots] += rounds
+    return accepted, counts, live, np.where(left[slots], TOKEN, last[slots])
+
+
+def write_tokens(tokens, counts, final):
+    tokens[:] = TOKEN
+    tokens[np.arange(len(counts)), np.maximum(counts - 1, 0)] = final
+
+
+def add_requests(runner, original, step):
+    original(runner, step)
+    for request in step.scheduled_new_reqs:
+        slot, params = (
+            runner.req_states.req_id_to_index[request.req_id],
+            request.sampling_params,
+        )
+        left[slot], last[slot], rounds_done[slot] = params.max_tokens, TOKEN, 0
+        if params.stop_token_ids:
+            left[slot], last[slot] = request.prompt_token_ids[0], params.stop_token_ids[0]
+
+
+def sample_tokens(runner, original, grammar):
+    batch = runner.execute_model_state.input_batch
+    output = original(runner, grammar)
+    prefilled = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
+    samples = prefilled >= batch.prefill_len_np
+    drafts = np.diff(batch.cu_num_logits_np)[: batch.num_reqs] - 1
+    _, counts, _, final = advance(batch.idx_mapping_np[samples], 1, drafts[samples])
+    tokens = output.sampled_token_ids[samples]
+    write_tokens(tokens, counts, final)
+    output.sampled_token_ids[samples] = tokens
+    output.num_sampled_tokens_np[:] = 0
+    output.num_sampled_tokens_np[samples] = np.maximum(counts, 1)
+    if output.num_drafted_tokens_per_req_np is not None:
+        output.num_drafted_tokens_per_req_np[:] = drafts
+        output.num_verified_tokens_per_req_np[:] = drafts
+    note_step(0 if batch.has_prefill else batch.num_reqs, 1)
+    return output
+
+
+def launch(executor, original, request_ids, rounds, drafts):
+    slots = np.array([executor.queries[name].query.row for name in request_ids])
+    bursts.append((drafts, *advance(slots, rounds, drafts)))
+    burst = original(executor, request_ids, rounds, drafts)
+    note_step(len(slots), rounds)
+    return burst
+
+
+def collect(executor, original, wait, slot, *args):
+    drafts, accepted, counts, live, final = bursts.popleft()
+    results, log_column = slot.results.numpy()[: len(counts)], executor.round.log_column
+    results[:] = 0
+    results[:, buffers.COUNT], results[:, buffers.ROUNDS] = counts, live.sum(1)
+    write_tokens(results[:, buffers.HEADER : log_column], counts, final)
+    log = results[:, log_column:].reshape(len(counts), -1, buffers.LOG_WIDTH)
+    log[:, : live.shape[1]] = drafts * live[..., None]
+    log[:, : live.shape[1], buffers.ACCEPTED] = accepted * live
+    return original(executor, wait, slot, *args)
+
+
+def note_step(batch_size, rounds):
+    counters = state.idle_seconds, state.launches, state.kernels
+    steps.append(
+        (batch_size, rounds, time.perf_counter(), time.process_time(), *counters)
+    )
+
+
+class Controls:
+    """A worker extension, for `collective_rpc`."""
+
+    def set_kernel_times(self, launch_seconds, product_seconds):
+        state.launch_seconds, state.product_seconds = launch_seconds, product_seconds
+        steps.clear()
+
+    def steady_decoding(self, batch_size):
+        """Totals since the last call, over the middle 80% of the steps of that size."""
+        full = [step for step in steps if step[0] == batch_size]
+        steps.clear()
+        window = np.array(full[len(full) // 10 : len(full) - len(full) // 10])
+        names = "seconds", "host_seconds", "idle_seconds", "launches", "kernels"
+        totals = dict(zip(names, (window[-1] - window[0])[2:].tolist(), strict=True))
+        return totals | {"steps": len(window) - 1, "rounds": float(window[1:, 1].sum())}
+
+
+def install():
+    for owner, name, wrapper in (
+        (GPUModelRunner, "add_requests", add_requests),
+        (GPUModelRunner, "sample_tokens", sample_tokens),
+        (ZeroOverheadExecutor, "launch", launch),
+        (ZeroOverheadExecutor, "_collect", collect),
+    ):
+        setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
+    our_runner.self_check = lambda *args: None  # There are no logits to compare.
