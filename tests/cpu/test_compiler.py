@@ -1,12 +1,101 @@
-"""A kernel cache that cannot be used costs only time."""
+"""The kernel cache never serves old code, and one that is unusable costs only time."""
 
+import os
 import runpy
+import subprocess
+import sys
 from unittest.mock import patch
 
 import numba
 import pytest
 
 from vllm_plugin_zero.cpu.kernels.compiler import compile_native
+
+HELPERS = """
+from numba import types
+from numba.extending import intrinsic
+from vllm_plugin_zero.cpu.kernels.compiler import inlined
+
+CONSTANT, ATTRIBUTE = 1, 20
+
+def emit_number(context):
+    return context.get_constant(types.int64, 300)
+
+@intrinsic
+def emitted(typer):
+    return types.int64(), lambda context, *rest: emit_number(context)
+
+def build(captured):
+    return inlined(lambda: captured)
+
+built = build(4000)
+
+@inlined
+def helper(default=50000):
+    return CONSTANT + emitted() + built() + default + 600000
+"""
+KERNEL = """
+import helpers
+from helpers import helper
+
+def total():
+    return helper() + helpers.ATTRIBUTE
+"""
+
+
+@pytest.fixture
+def build(tmp_path, monkeypatch):
+    """Imports a kernel afresh, on the given helpers, and compiles it."""
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "kernel.py").write_text(KERNEL)
+
+    def build(helpers):
+        (tmp_path / "helpers.py").write_text(helpers)
+        kernel = runpy.run_path(str(tmp_path / "kernel.py"), run_name=__name__)["total"]
+        compiled = compile_native(kernel, "int64()")
+        sys.modules.pop("helpers")
+        return compiled
+
+    return build
+
+
+def test_an_edit_to_anything_that_a_kernel_reaches_compiles_it_again(build):
+    assert build(HELPERS).ctypes() == 654321
+    for number in (1, 20, 300, 4000, 50000, 600000):
+        edited = HELPERS.replace(f"{number}", f"{2 * number}", 1)
+        assert build(edited).ctypes() == 654321 + number
+
+
+def test_an_edit_to_anything_else_does_not(build):
+    assert build(HELPERS).cache_hits == 0
+    assert build(f"UNUSED = 7\n{HELPERS}").cache_hits == 1
+
+
+def test_a_compiler_setting_is_part_of_the_key(build, monkeypatch):
+    build(HELPERS)
+    monkeypatch.setattr(numba.config, "LOOP_VECTORIZE", 0)
+    assert build(HELPERS).cache_hits == 0
+
+
+def test_every_process_gives_our_kernels_the_same_keys():
+    script = """
+import gc
+from vllm_plugin_zero.cpu.kernels import attention, linear, round, verification
+from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
+from vllm_plugin_zero.cpu.kernels.launch import Kernel
+for key in sorted(fingerprint(k.function) for k in gc.get_objects() if type(k) is Kernel):
+    print(key)
+"""
+    first, second = (
+        subprocess.check_output(
+            [sys.executable, "-c", script], env=os.environ | {"PYTHONHASHSEED": seed}
+        ).split()
+        for seed in "12"
+    )
+    assert first == second
+    assert len(set(first)) == len(first) > 15
 
 
 @pytest.fixture

@@ -7,15 +7,30 @@ from contextlib import contextmanager
 from typing import Any
 
 import numba
+from numba.core.caching import FunctionCache, IndexDataCacheFile
+from numba.core.ccallback import CFunc
+from numba.core.sigutils import normalize_signature
 
+from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
 from vllm_plugin_zero.log import logger
+
+_OPTIONS = {"error_model": "numpy"}
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """Mark a helper that kernels call."""
-    return numba.njit(error_model="numpy", forceinline=True, no_cpython_wrapper=True)(
-        function
-    )
+    return numba.njit(**_OPTIONS, forceinline=True, no_cpython_wrapper=True)(function)
+
+
+class _KernelCache(FunctionCache):
+    """Numba's own key, the date of the kernel's file, misses what the kernel inlines."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        key = fingerprint(function, _OPTIONS)
+        # In the name too, so that a save that fails cannot pass off old code as new.
+        name = f"{function.__name__}-{key}"
+        self._cache_file = IndexDataCacheFile(self.cache_path, name, key)
 
 
 @contextmanager
@@ -32,12 +47,15 @@ def _cache_lock() -> Iterator[None]:
 def compile_native(function: Callable[..., Any], signature: Any) -> Any:
     """Return a Numba `CFunc`. A cache that cannot be used costs only time."""
     try:
+        compiled = CFunc(function, normalize_signature(signature), {}, dict(_OPTIONS))
+        compiled._cache = _KernelCache(function)
         with _cache_lock():
-            return numba.cfunc(signature, cache=True, error_model="numpy")(function)
+            compiled.compile()
+        return compiled
     except numba.core.errors.NumbaError:
         raise
     except Exception as error:  # Unpickling a damaged file can raise anything.
         logger.warning(
             "Compiling %s without Numba's disk cache: %r", function.__name__, error
         )
-        return numba.cfunc(signature, error_model="numpy")(function)
+        return numba.cfunc(signature, **_OPTIONS)(function)
