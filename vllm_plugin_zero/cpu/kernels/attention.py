@@ -9,8 +9,9 @@ import torch
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.matrices import add_product, dot_products
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, scratch, store
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, store
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 # Positions scored at a time; the softmax runs on from span to span. Spans start at
 # multiples of this, so that a token's result does not depend on how it is grouped.
@@ -180,9 +181,10 @@ def _attend(
     """An item is one token and one KV head, with the query heads that share it."""
     most = max(_ROWS // group, 1)
     room = most * group
-    query, total = scratch(room * size, np.float32), scratch(room * size, np.float32)
-    peak, mass = scratch(room, np.float32), scratch(room, np.float32)
-    work = query, total, peak, mass, scratch(room * _SPAN, np.float32)
+    scores = workspace(room * (_SPAN + 2 * size + 2), np.float32)
+    query, total = at(scores, room * _SPAN), at(scores, room * (_SPAN + size))
+    peak, mass = at(total, room * size), at(total, room * (size + 1))
+    work = query, total, peak, mass, scores
     item = start
     while item < stop:
         kv_head, token = divmod(item, tokens)

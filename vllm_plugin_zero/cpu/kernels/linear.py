@@ -19,6 +19,7 @@ from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
 _TILE_WIDTHS = 4, 4, 4, 3
 _TILE_VALUES = len(_TILE_WIDTHS) * max(_TILE_WIDTHS)
 _PANEL_ROWS, _PANEL_COLUMNS = 64, 24
+_PANEL_VALUES = _PANEL_ROWS * _PANEL_COLUMNS
 _stream_product = dot_products([*_TILE_WIDTHS], lead=256)
 _panel_product = dot_products([*_TILE_WIDTHS], reach=1)
 
@@ -73,7 +74,7 @@ def _panels(
     depth: int,
 ) -> None:
     """An item is one panel of the output. Its weights stay in cache for all its rows."""
-    sums = scratch(_PANEL_ROWS * _PANEL_COLUMNS, np.float32)
+    sums = scratch(_PANEL_VALUES, np.float32)
     panels_across = -(-columns // _PANEL_COLUMNS)
     for panel in range(start, stop):
         row = panel // panels_across * _PANEL_ROWS

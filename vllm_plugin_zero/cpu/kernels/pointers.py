@@ -8,6 +8,8 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
+from numba.core.errors import TypingError
 from numba.extending import intrinsic
 
 Pointer: TypeAlias = Any
@@ -116,14 +118,20 @@ def pointer_to(typer: Any, address: Any, element: Any) -> Any:
     return result(types.int64, element), emit
 
 
-@intrinsic
+@intrinsic(prefer_literal=True)
 def scratch(typer: Any, count: Any, element: Any) -> Any:
-    """Uninitialised stack memory, alive until the calling function returns."""
+    """Uninitialised stack memory, alive until the calling function returns.
+
+    A thread's stack may be small, so `count` must be a constant.
+    """
+    if not isinstance(count, types.IntegerLiteral):
+        raise TypingError("scratch needs a constant size; use workspace for any other")
     result = types.CPointer(element.instance_type)
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        memory = builder.alloca(context.get_data_type(result.dtype), size=args[0])
+        kind = context.get_data_type(result.dtype)
+        memory = cgutils.alloca_once(builder, kind, size=count.literal_value)
         memory.align = 64
         return memory
 
-    return result(types.int64, element), emit
+    return result(count, element), emit

@@ -12,10 +12,10 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     address_of,
     at,
     load,
-    scratch,
     store,
 )
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 _GELU_SCALE = np.float32(2 * math.sqrt(2 / math.pi))
 
@@ -79,7 +79,8 @@ def _rms_norm(
     width: int,
     epsilon: float,
 ) -> None:
-    values, squares = scratch(width, np.float32), scratch(width, np.float32)
+    values = workspace(2 * width, np.float32)
+    squares = at(values, width)
     for row in range(start, stop):
         source = at(x, row // heads * token_stride + row % heads * head_stride)
         for i in range(width):

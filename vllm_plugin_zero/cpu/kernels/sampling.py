@@ -18,10 +18,12 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     address_of,
     at,
     load,
+    pointer_to,
     scratch,
     store,
 )
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 # A drafter draws its noise at positions that the target never reaches.
 _DRAFT_POSITIONS = 1 << 30
@@ -218,8 +220,9 @@ def _truncate(
     top_k: Pointer,
     top_p: Pointer,
 ) -> None:
-    weights = scratch(vocab_size, np.float32)
-    work = weights, scratch(vocab_size, np.int32), scratch(_DIGITS, np.float64)
+    weights = workspace(2 * vocab_size, np.float32)
+    ids = pointer_to(address_of(at(weights, vocab_size)), np.int32)
+    work = weights, ids, scratch(_DIGITS, np.float64)
     for row in range(start, stop):
         scores = at(logits, row * stride)
         if address_of(top_k) and top_k[row] < vocab_size:

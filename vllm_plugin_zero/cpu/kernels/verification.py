@@ -8,9 +8,10 @@ import torch
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.noise import noise_stream, uniform
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at, load, scratch
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at, load
 from vllm_plugin_zero.cpu.kernels.sampling import argmax, noisy_argmax
 from vllm_plugin_zero.cpu.kernels.simd import exp
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 
 @inlined
@@ -44,8 +45,8 @@ def _verify(
     temperatures: Pointer,
     seeds: Pointer,
 ) -> None:
-    target, draft = scratch(vocab_size, np.float32), scratch(vocab_size, np.float32)
-    one = np.float32(1)
+    target = workspace(2 * vocab_size, np.float32)
+    draft, one = at(target, vocab_size), np.float32(1)
     for i in range(start, stop):
         row, first, last = rows[i], first_logits[i], first_logits[i + 1] - 1
         temperature, seed = temperatures[row], seeds[row]

@@ -4,9 +4,10 @@ import math
 
 import numpy as np
 
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, scratch
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load
 from vllm_plugin_zero.cpu.kernels.sampling import argmax
 from vllm_plugin_zero.cpu.kernels.simd import exp
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, SPECULATORS, replaces_kernel
 
 
@@ -22,7 +23,7 @@ def log_softmax(
     topk: int,
     vocab_size: int,
 ) -> None:
-    weights = scratch(vocab_size, np.float32)
+    weights = workspace(vocab_size, np.float32)
     for i in range(start, stop):
         logits = at(logits_ptr, i * logits_stride)
         peak, mass = load(logits, argmax(logits, vocab_size)), 0.0

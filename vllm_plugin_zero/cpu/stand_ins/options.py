@@ -4,8 +4,9 @@ import math
 
 import numpy as np
 
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, scratch, store
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, store
 from vllm_plugin_zero.cpu.kernels.sampling import argmax
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
 
 
@@ -74,7 +75,7 @@ def penalties(
     output_bin_counts_stride: int,
     vocab_size: int,
 ) -> None:
-    counts = scratch(vocab_size, np.int32)
+    counts = workspace(vocab_size, np.int32)
     for i in range(start, stop):
         row, logits = expanded_idx_mapping_ptr[i], at(logits_ptr, i * logits_stride)
         repetition, frequency = repetition_penalty_ptr[row], frequency_penalty_ptr[row]
@@ -124,7 +125,7 @@ def bias(
     CHECK_ALL_MASKED_ROWS: int,
 ) -> None:
     """Allowed ids, then the bias, then `min_tokens`."""
-    saved = scratch(max(allowed_token_ids_stride, stop_token_ids_stride), np.float32)
+    saved = workspace(max(allowed_token_ids_stride, stop_token_ids_stride), np.float32)
     for i in range(start, stop):
         row, logits = expanded_idx_mapping_ptr[i], at(logits_ptr, i * logits_stride)
         ids, count = (

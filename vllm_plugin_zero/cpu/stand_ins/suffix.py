@@ -10,7 +10,8 @@ import numpy as np
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.noise import times
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, scratch
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import SPECULATORS, replaces_kernel
 from vllm_plugin_zero.cpu.stand_ins.ngram import longest_repeat, shared_tail
 
@@ -131,8 +132,9 @@ def finalize(
     K: int,
 ) -> None:
     index, corpus = (table_ptr, HASH_MUL, NUM_BUCKETS, SLOTS), (corpus_ptr, corpus_len)
-    entries, lengths = scratch(2 * SLOTS, np.int64), scratch(2 * SLOTS, np.int64)
-    voters, chain = scratch(2 * SLOTS, np.int64), scratch(K, np.int64)
+    entries = workspace(6 * SLOTS + K, np.int64)
+    lengths, voters = at(entries, 2 * SLOTS), at(entries, 4 * SLOTS)
+    chain = at(entries, 6 * SLOTS)
     for i in range(start, stop):
         row, drafts = idx_mapping_ptr[i], at(drafts_ptr, i * K)
         history, count = at(token_ids_ptr, row * token_ids_stride), total_len_ptr[row]
