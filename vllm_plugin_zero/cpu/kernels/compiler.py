@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
+from numba.core.runtime import rtsys
 from numba.core.sigutils import normalize_signature
 
 from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
@@ -31,6 +32,12 @@ class _KernelCache(FunctionCache):
         # In the name too, so that a save that fails cannot pass off old code as new.
         name = f"{function.__name__}-{key}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, key)
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        # Numba would first import all that it can compile, which finished code does
+        # not need. It needs only the runtime's symbols.
+        rtsys.initialize(target_context)
+        return self._load_overload(sig, target_context)
 
 
 @contextmanager

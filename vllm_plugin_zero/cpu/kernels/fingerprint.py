@@ -24,52 +24,64 @@ def fingerprint(*roots: Any) -> str:
     """Changes with `roots`, and with any helper or constant that they reach."""
     versions = sys.version, llvmlite.__version__, numba.__version__, np.__version__
     settings = [getattr(numba.config, name) for name in _SETTINGS]
-    text = "\n".join(_describe((roots, versions, settings), {}))
-    return hashlib.sha256(text.encode()).hexdigest()[:24]
+    description = _Description()
+    description.add((roots, versions, settings))
+    return hashlib.sha256("\n".join(description.lines).encode()).hexdigest()[:24]
 
 
-def _describe(value: Any, seen: dict[FunctionType, int]) -> Iterator[str]:
-    if hasattr(value, "__wrapped__"):  # An inlined helper or an intrinsic.
-        yield repr(getattr(value, "targetoptions", None))
-        yield from _describe(value.__wrapped__, seen)
-    elif isinstance(value, FunctionType):
-        yield from _describe_function(value, seen)
-    elif isinstance(value, CodeType):
-        yield repr((value.co_code, value.co_names, value.co_varnames))
-        yield from _describe(value.co_consts, seen)
-    elif isinstance(value, tuple | list):
-        yield f"{len(value)} items"
-        for item in value:
-            yield from _describe(item, seen)
-    elif isinstance(value, dict):
-        yield from _describe(list(value.items()), seen)
-    elif isinstance(value, set | frozenset):
-        yield from sorted(map(repr, value))
-    elif isinstance(value, np.ndarray):  # Its repr leaves out the middle.
-        yield repr((value.dtype, value.tolist()))
-    else:
-        yield value.__name__ if isinstance(value, ModuleType) else repr(value)
+class _Description:
+    """Text that is the same in every process for the same code and values."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+        self._seen: dict[FunctionType, int] = {}
+
+    def add(self, value: Any) -> None:
+        if isinstance(value, tuple | list):
+            self.lines.append(f"{len(value)} items")
+            for item in value:
+                self.add(item)
+        elif isinstance(value, ModuleType):
+            self.lines.append(value.__name__)
+        elif hasattr(value, "__wrapped__"):  # An inlined helper or an intrinsic.
+            self.lines.append(repr(getattr(value, "targetoptions", None)))
+            self.add(value.__wrapped__)
+        elif isinstance(value, FunctionType):
+            self._add_function(value)
+        elif isinstance(value, CodeType):
+            self.lines.append(repr((value.co_code, value.co_names, value.co_varnames)))
+            self.add(value.co_consts)
+        elif isinstance(value, dict):
+            self.add(list(value.items()))
+        elif isinstance(value, set | frozenset):
+            self.add(sorted(value, key=repr))
+        elif isinstance(value, np.ndarray):  # Its repr leaves out the middle.
+            self.lines.append(repr((value.dtype, value.tolist())))
+        else:
+            self.lines.append(repr(value))
+
+    def _add_function(self, function: FunctionType) -> None:
+        if _is_library(function.__module__):
+            self.lines.append(f"{function.__module__}.{function.__qualname__}")
+        elif function in self._seen:
+            self.lines.append(f"function {self._seen[function]}")
+        else:
+            self._seen[function] = len(self._seen)
+            defaults = function.__defaults__, function.__kwdefaults__
+            self.add((function.__code__, defaults, _values_used(function)))
 
 
-def _describe_function(
-    function: FunctionType, seen: dict[FunctionType, int]
-) -> Iterator[str]:
-    if _is_library(function.__module__):
-        yield f"{function.__module__}.{function.__qualname__}"
-        return
-    if function in seen:
-        yield f"function {seen[function]}"
-        return
-    seen[function] = len(seen)
+def _values_used(function: FunctionType) -> list[Any]:
     names = sorted(set(_names(function.__code__)))
     used = [cell.cell_contents for cell in function.__closure__ or ()]
     used += [function.__globals__[name] for name in names if name in function.__globals__]
+    modules = set()
     for value in used:  # Grows by what is read as `module.name`.
-        if isinstance(value, ModuleType) and not _is_library(value.__name__):
-            members = [vars(value)[name] for name in names if name in vars(value)]
-            used += [m for m in members if not (isinstance(m, ModuleType) and m in used)]
-    defaults = function.__defaults__, function.__kwdefaults__
-    yield from _describe((function.__code__, defaults, used), seen)
+        if isinstance(value, ModuleType) and value not in modules:
+            modules.add(value)
+            if not _is_library(value.__name__):
+                used += [vars(value)[name] for name in names if name in vars(value)]
+    return used
 
 
 def _names(code: CodeType) -> Iterator[str]:
