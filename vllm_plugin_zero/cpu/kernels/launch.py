@@ -3,8 +3,10 @@
 import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
-from functools import partial
-from typing import Any
+from functools import cache, partial
+from operator import itemgetter
+from types import NoneType
+from typing import Any, NamedTuple
 
 import torch
 from numba import types
@@ -37,6 +39,30 @@ recorder: ContextVar[Callable[[bytes, bool, tuple[Any, ...]], None] | None] = Co
 )
 
 
+class _Layout(NamedTuple):
+    """How arguments of certain Python types are packed into a call."""
+
+    kinds: tuple[Any, ...]  # A tensor's is to be replaced by its dtype.
+    tensors: tuple[int, ...]
+    # From the arguments and a final zero, to a call's words and floats.
+    arrange: Callable[[list[Any]], tuple[Any, ...]]
+
+
+@cache
+def _layout(*classes: type) -> _Layout:
+    zero = len(classes)
+    kinds = tuple(
+        None if cls is NoneType else float if issubclass(cls, float) else int
+        for cls in classes
+    )
+    tensors = tuple(i for i, cls in enumerate(classes) if issubclass(cls, torch.Tensor))
+    words = [i if kind else zero for i, kind in enumerate(kinds) if kind is not float]
+    floats = [i for i, kind in enumerate(kinds) if kind is float]
+    words += [zero] * (MAX_WORDS - len(words))
+    floats += [zero] * (MAX_FLOATS - len(floats))
+    return _Layout(kinds, tensors, itemgetter(*words, *floats))
+
+
 class Kernel:
     """A function `f(start, stop, *arguments)` that works on a range of items.
 
@@ -62,22 +88,13 @@ class Kernel:
         return partial(self._launch, items, max(tasks, 1) if threads > 1 else 1)
 
     def _launch(self, items: int, tasks: int, *arguments: Any) -> None:
-        kinds: list[Any] = []
-        words, floats = [], []
-        for argument in arguments:
-            if isinstance(argument, torch.Tensor):
-                kinds.append(argument.dtype)
-                words.append(argument.data_ptr())
-            elif isinstance(argument, float):
-                kinds.append(float)
-                floats.append(argument)
-            else:
-                kinds.append(None if argument is None else int)
-                words.append(argument or 0)
+        # A stock step makes hundreds of launches, so only tensors get a look here.
+        layout = _layout(*map(type, arguments))
+        values, kinds = [*arguments, 0], [*layout.kinds]
+        for i in layout.tensors:
+            values[i], kinds[i] = arguments[i].data_ptr(), arguments[i].dtype
         version = self._versions.get(key := tuple(kinds)) or self._compile(key)
-        words += [0] * (MAX_WORDS - len(words))
-        floats += [0.0] * (MAX_FLOATS - len(floats))
-        call = CALL.pack(version.address, items, tasks, *words, *floats)
+        call = CALL.pack(version.address, items, tasks, *layout.arrange(values))
         if (record := recorder.get()) is not None:
             record(call, tasks > 1, arguments)
         else:
