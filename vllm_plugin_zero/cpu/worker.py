@@ -9,12 +9,10 @@ from contextlib import contextmanager
 
 import psutil
 import torch
-from vllm import SamplingParams
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.utils.mem_constants import GiB_bytes
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -22,12 +20,12 @@ from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.hijack import triton_interpreter
 
 _DEFAULT_KV_BYTES = GiB_bytes
-_OPTIONS = {"min_p": 0.1, "presence_penalty": 1.0, "logit_bias": {0: 1.0}, "logprobs": 1}
 
 
 def install_patches() -> None:
@@ -86,8 +84,7 @@ class ZeroCpuWorker(ZeroWorker):
             _named_refusal(self.model_config.architecture),
             set_current_vllm_config(self.vllm_config),
         ):
-            if not self.model_runner.is_pooling_model:
-                self._serve_warm_up_requests()
+            warm_up(self)
             self.model_runner.start_executor()
         self.model_runner.finish_start_up()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
@@ -95,38 +92,6 @@ class ZeroCpuWorker(ZeroWorker):
 
     def sleep(self, level: int = 1) -> None:
         raise ValueError("sleep mode cannot run on vllm-plugin-zero's CPU platform")
-
-    def _serve_warm_up_requests(self) -> None:
-        """Compile the stock step's kernels now, not under the first request."""
-        self.model_runner.kv_connector.set_disabled(True)
-        groups = self.model_runner.kv_cache_config.kv_cache_groups
-        for prompt, params in (
-            ([0], SamplingParams(temperature=0)),
-            ([0, 0], SamplingParams(temperature=0.5, top_k=2, top_p=0.5, **_OPTIONS)),
-        ):
-            prompt = prompt[: self.model_runner.max_num_tokens]
-            step = SchedulerOutput.make_empty()
-            step.scheduled_new_reqs = [
-                NewRequestData(
-                    req_id="warm-up",
-                    prompt_token_ids=prompt,
-                    prefill_token_ids=prompt,
-                    sampling_params=params,
-                    block_ids=tuple([0] for _ in groups),  # The null block.
-                    num_computed_tokens=0,
-                    mm_features=[],
-                    pooling_params=None,
-                    lora_request=None,
-                )
-            ]
-            step.num_scheduled_tokens = {"warm-up": len(prompt)}
-            step.total_num_scheduled_tokens = len(prompt)
-            self.execute_model(step)
-            self.sample_tokens(None)
-        step = SchedulerOutput.make_empty()
-        step.finished_req_ids = {"warm-up"}
-        self.execute_model(step)
-        self.model_runner.kv_connector.set_disabled(False)
 
 
 def _requested_kv_space() -> int | None:

@@ -117,3 +117,10 @@ def linear(
         out, x, x.stride(0), weight, weight.stride(0), bias, rows, columns, depth
     )
     return out
+
+
+def compile_linear(dtype: torch.dtype, has_bias: bool) -> None:
+    """Compile every kernel that `linear` may choose for such a layer."""
+    weight = torch.zeros((1, 1), dtype=dtype)
+    for rows in (1, 2, len(_TILE_WIDTHS) + 1):
+        linear(weight.expand(rows, 1), weight, weight[0] if has_bias else None)

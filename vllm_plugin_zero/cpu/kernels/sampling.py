@@ -31,6 +31,9 @@ _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
 # Logits that one vector pass summarises, so that most need no closer look.
 _CHUNK = 128
+# Null pointers of the limits' own types, so that one compiled version serves all.
+_NO_TOP_K = torch.empty(0, dtype=torch.int32, device="cpu")
+_NO_TOP_P = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 @inlined
@@ -247,5 +250,7 @@ def truncate(
     """Set the float32 logits outside each row's top-k, then top-p, to -inf."""
     logits = as_rows(logits)
     rows, vocab_size = logits.shape
+    top_k = _NO_TOP_K if top_k is None else top_k
+    top_p = _NO_TOP_P if top_p is None else top_p
     _truncate[rows, 64 * vocab_size](logits, logits.stride(0), vocab_size, top_k, top_p)
     return logits
