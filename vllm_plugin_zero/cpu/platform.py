@@ -17,6 +17,12 @@ class ZeroCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"
 
     @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm_plugin_zero.hijack import cpu_prefill_budget
+
+        cpu_prefill_budget.apply()
+
+    @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
 

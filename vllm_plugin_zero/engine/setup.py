@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 SCHEDULER = "vllm_plugin_zero.engine.scheduler.ZeroScheduler"
+# In `additional_config`, if the user left the size of prefill chunks open.
+TIMED_PREFILL = "_zero_timed_prefill"
 
 
 def install_engine(config: "VllmConfig", worker: str) -> None:
@@ -26,6 +28,18 @@ def install_engine(config: "VllmConfig", worker: str) -> None:
         )
     elif scheduling.scheduler_cls is None and config.diffusion_config is None:
         scheduling.scheduler_cls = SCHEDULER
+
+
+def prefill_is_timed(config: "VllmConfig") -> bool:
+    """Whether the scheduler may cut prompts wherever their measured time suggests."""
+    scheduling, extras = config.scheduler_config, config.additional_config
+    return (
+        isinstance(extras, dict)
+        and TIMED_PREFILL in extras
+        and scheduling.enable_chunked_prefill
+        # An image that no chunk could hold would never be scheduled.
+        and not scheduling.disable_chunked_mm_input
+    )
 
 
 def has_our_scheduler(config: "VllmConfig") -> bool:

@@ -1,0 +1,35 @@
+"""Notes whether the user left the size of prefill chunks open.
+
+vLLM fills in its default before any platform hook runs, and keeps no trace of having
+done so. A user who asks for exactly the default must still get it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.engine.arg_utils import EngineArgs
+
+from vllm_plugin_zero.engine.setup import TIMED_PREFILL
+from vllm_plugin_zero.hijack.registry import apply_hijack
+
+
+def apply() -> None:
+    apply_hijack(
+        EngineArgs,
+        "_set_default_max_num_seqs_and_batched_tokens_args",
+        _set_defaults,
+        mode="wrap",
+        reason="the scheduler must tell a default token budget from the user's",
+    )
+
+
+def _set_defaults(
+    original: Callable[..., None], self: EngineArgs, *args: Any, **kwargs: Any
+) -> None:
+    if isinstance(self.additional_config, dict) and not (
+        self.max_num_batched_tokens
+        or self.max_num_scheduled_tokens
+        or self.long_prefill_token_threshold
+    ):
+        self.additional_config = self.additional_config | {TIMED_PREFILL: True}
+    original(self, *args, **kwargs)
