@@ -3,15 +3,12 @@
 # This replaces torch's streams and events, so it must precede vLLM's runner.
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import psutil
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.platforms import current_platform
-from vllm.utils.mem_constants import GiB_bytes
 from vllm.utils.torch_utils import set_random_seed
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -20,12 +17,11 @@ from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
 from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.hijack import triton_interpreter
-
-_DEFAULT_KV_BYTES = GiB_bytes
 
 
 def install_patches() -> None:
@@ -58,26 +54,11 @@ class ZeroCpuWorker(ZeroWorker):
             super().load_model(load_dummy_weights=load_dummy_weights)
 
     def determine_available_memory(self) -> int:
-        """The KV cache's bytes: the user's figure, or else a modest one."""
-        memory = psutil.virtual_memory()
-        wanted = self.cache_config.kv_cache_memory_bytes or _requested_kv_space()
-        if wanted is None:
-            longest = self.model_config.max_model_len + 2 * self.cache_config.block_size
-            request_bytes = longest * sum(
-                layer.spec.page_size_bytes // layer.spec.block_size
-                for layer in self.get_kv_cache_layer_configs().values()
-            )
-            useful = request_bytes * self.scheduler_config.max_num_seqs
-            share = memory.total * self.cache_config.resolved_gpu_memory_utilization
-            room = min(share - psutil.Process().memory_info().rss, memory.available)
-            room /= self.parallel_config.local_world_size
-            return int(min(max(_DEFAULT_KV_BYTES, request_bytes), useful, max(room, 0)))
-        if wanted > memory.available:
-            raise ValueError(
-                f"a KV cache of {wanted / GiB_bytes:.1f} GiB was asked for, but only "
-                f"{memory.available / GiB_bytes:.1f} GiB of memory is available"
-            )
-        return wanted
+        token_bytes = sum(
+            layer.spec.page_size_bytes // layer.spec.block_size
+            for layer in self.get_kv_cache_layer_configs().values()
+        )
+        return kv_cache_bytes(self.vllm_config, token_bytes)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with (
@@ -92,13 +73,6 @@ class ZeroCpuWorker(ZeroWorker):
 
     def sleep(self, level: int = 1) -> None:
         raise ValueError("sleep mode cannot run on vllm-plugin-zero's CPU platform")
-
-
-def _requested_kv_space() -> int | None:
-    text = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"VLLM_CPU_KVCACHE_SPACE={text!r} must be a whole number of GiB")
-    return int(text or 0) * GiB_bytes or None
 
 
 @contextmanager
