@@ -22,6 +22,9 @@ class ZeroCpuPlatform(CpuPlatform):
 
         cpu_prefill_budget.apply()
 
+    def is_sleep_mode_available(self) -> bool:
+        return True
+
     @classmethod
     def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
         from vllm.config import CompilationMode, CUDAGraphMode
@@ -102,6 +105,10 @@ def _unsupported_feature(config: "VllmConfig") -> str | None:
         f"the KV cache dtype {config.cache_config.cache_dtype}": (
             config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16")
         ),
+        f"the sleep mode backend {model.sleep_mode_backend}": (
+            model.sleep_mode_backend != "cumem"  # The default, which ours stands in for.
+        ),
+        "suspending NCCL communicators": model.enable_nccl_comm_suspend,
         "adaptive verification": (
             config.speculative_config is not None
             and config.speculative_config.enable_adaptive_verification

@@ -6,10 +6,15 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import psutil
 import torch
 from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.platforms import current_platform
+from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -18,10 +23,12 @@ from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
+from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
 from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.hijack import triton_interpreter
+from vllm_plugin_zero.log import logger
 
 
 def install_patches() -> None:
@@ -60,6 +67,16 @@ class ZeroCpuWorker(ZeroWorker):
         )
         return kv_cache_bytes(self.vllm_config, token_bytes)
 
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        super().initialize_from_config(kv_cache_config)
+        model = self.get_model()
+        self._sleep_mode_backend = CpuSleepBackend(
+            self._get_sleep_parameters(model).values(), self.model_runner.kv_caches
+        )
+        if self.model_config.sleep_preserve_parameter_names:
+            # Refuse a bad pattern now: `sleep` comes after requests have been aborted.
+            self._discardable_parameters(model)
+
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with (
             _named_refusal(self.model_config.architecture),
@@ -71,8 +88,23 @@ class ZeroCpuWorker(ZeroWorker):
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
+    def synchronize_device(self) -> None:
+        self.model_runner.zero_device.fence()
+
     def sleep(self, level: int = 1) -> None:
-        raise ValueError("sleep mode cannot run on vllm-plugin-zero's CPU platform")
+        # vLLM's version fails if the machine's free memory falls meanwhile, which here
+        # any other process can cause.
+        model, process = self.get_model(), psutil.Process()
+        discardable = self._discardable_parameters(model) if level == 2 else set()
+        if loader := get_bound_model_loader(model):
+            loader.on_sleep(level)
+        self.synchronize_device()
+        before = process.memory_info().rss
+        if has_kv_transfer_group():
+            get_kv_transfer_group().unregister_kv_caches()
+        self.sleep_mode_backend.suspend(discardable)
+        freed = before - process.memory_info().rss
+        logger.info("Sleep mode freed %s GiB of memory.", format_gib(freed))
 
 
 @contextmanager
