@@ -3,18 +3,18 @@
 # This replaces torch's streams and events, so it must precede vLLM's runner.
 import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import psutil
 import torch
-from vllm import SamplingParams
 from vllm.config import set_current_vllm_config
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
+from vllm.model_executor.model_loader.base_loader import get_bound_model_loader
 from vllm.platforms import current_platform
-from vllm.utils.mem_constants import GiB_bytes
+from vllm.utils.mem_utils import format_gib
 from vllm.utils.torch_utils import set_random_seed
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.kv_cache_interface import KVCacheConfig
 from vllm.v1.worker.gpu_worker import init_worker_distributed_environment
 from vllm.v1.worker.worker_base import CompilationTimes
 
@@ -22,12 +22,13 @@ from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
+from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
+from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.hijack import triton_interpreter
-
-_DEFAULT_KV_BYTES = GiB_bytes
-_OPTIONS = {"min_p": 0.1, "presence_penalty": 1.0, "logit_bias": {0: 1.0}, "logprobs": 1}
+from vllm_plugin_zero.log import logger
 
 
 def install_patches() -> None:
@@ -60,80 +61,50 @@ class ZeroCpuWorker(ZeroWorker):
             super().load_model(load_dummy_weights=load_dummy_weights)
 
     def determine_available_memory(self) -> int:
-        """The KV cache's bytes: the user's figure, or else a modest one."""
-        memory = psutil.virtual_memory()
-        wanted = self.cache_config.kv_cache_memory_bytes or _requested_kv_space()
-        if wanted is None:
-            longest = self.model_config.max_model_len + 2 * self.cache_config.block_size
-            request_bytes = longest * sum(
-                layer.spec.page_size_bytes // layer.spec.block_size
-                for layer in self.get_kv_cache_layer_configs().values()
-            )
-            useful = request_bytes * self.scheduler_config.max_num_seqs
-            share = memory.total * self.cache_config.resolved_gpu_memory_utilization
-            room = min(share - psutil.Process().memory_info().rss, memory.available)
-            room /= self.parallel_config.local_world_size
-            return int(min(max(_DEFAULT_KV_BYTES, request_bytes), useful, max(room, 0)))
-        if wanted > memory.available:
-            raise ValueError(
-                f"a KV cache of {wanted / GiB_bytes:.1f} GiB was asked for, but only "
-                f"{memory.available / GiB_bytes:.1f} GiB of memory is available"
-            )
-        return wanted
+        token_bytes = sum(
+            layer.spec.page_size_bytes // layer.spec.block_size
+            for layer in self.get_kv_cache_layer_configs().values()
+        )
+        return kv_cache_bytes(self.vllm_config, token_bytes)
+
+    def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
+        super().initialize_from_config(kv_cache_config)
+        model = self.get_model()
+        self._sleep_mode_backend = CpuSleepBackend(
+            self._get_sleep_parameters(model).values(), self.model_runner.kv_caches
+        )
+        if self.model_config.sleep_preserve_parameter_names:
+            # Refuse a bad pattern now: `sleep` comes after requests have been aborted.
+            self._discardable_parameters(model)
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with (
             _named_refusal(self.model_config.architecture),
             set_current_vllm_config(self.vllm_config),
         ):
-            if not self.model_runner.is_pooling_model:
-                self._serve_warm_up_requests()
+            warm_up(self)
             self.model_runner.start_executor()
         self.model_runner.finish_start_up()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
+    def synchronize_device(self) -> None:
+        self.model_runner.zero_device.fence()
+
     def sleep(self, level: int = 1) -> None:
-        raise ValueError("sleep mode cannot run on vllm-plugin-zero's CPU platform")
-
-    def _serve_warm_up_requests(self) -> None:
-        """Compile the stock step's kernels now, not under the first request."""
-        self.model_runner.kv_connector.set_disabled(True)
-        groups = self.model_runner.kv_cache_config.kv_cache_groups
-        for prompt, params in (
-            ([0], SamplingParams(temperature=0)),
-            ([0, 0], SamplingParams(temperature=0.5, top_k=2, top_p=0.5, **_OPTIONS)),
-        ):
-            prompt = prompt[: self.model_runner.max_num_tokens]
-            step = SchedulerOutput.make_empty()
-            step.scheduled_new_reqs = [
-                NewRequestData(
-                    req_id="warm-up",
-                    prompt_token_ids=prompt,
-                    prefill_token_ids=prompt,
-                    sampling_params=params,
-                    block_ids=tuple([0] for _ in groups),  # The null block.
-                    num_computed_tokens=0,
-                    mm_features=[],
-                    pooling_params=None,
-                    lora_request=None,
-                )
-            ]
-            step.num_scheduled_tokens = {"warm-up": len(prompt)}
-            step.total_num_scheduled_tokens = len(prompt)
-            self.execute_model(step)
-            self.sample_tokens(None)
-        step = SchedulerOutput.make_empty()
-        step.finished_req_ids = {"warm-up"}
-        self.execute_model(step)
-        self.model_runner.kv_connector.set_disabled(False)
-
-
-def _requested_kv_space() -> int | None:
-    text = os.environ.get("VLLM_CPU_KVCACHE_SPACE", "").strip()
-    if text and not text.isdecimal():
-        raise ValueError(f"VLLM_CPU_KVCACHE_SPACE={text!r} must be a whole number of GiB")
-    return int(text or 0) * GiB_bytes or None
+        # vLLM's version fails if the machine's free memory falls meanwhile, which here
+        # any other process can cause.
+        model, process = self.get_model(), psutil.Process()
+        discardable = self._discardable_parameters(model) if level == 2 else set()
+        if loader := get_bound_model_loader(model):
+            loader.on_sleep(level)
+        self.synchronize_device()
+        before = process.memory_info().rss
+        if has_kv_transfer_group():
+            get_kv_transfer_group().unregister_kv_caches()
+        self.sleep_mode_backend.suspend(discardable)
+        freed = before - process.memory_info().rss
+        logger.info("Sleep mode freed %s GiB of memory.", format_gib(freed))
 
 
 @contextmanager

@@ -18,10 +18,12 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     address_of,
     at,
     load,
+    pointer_to,
     scratch,
     store,
 )
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
+from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 # A drafter draws its noise at positions that the target never reaches.
 _DRAFT_POSITIONS = 1 << 30
@@ -29,6 +31,9 @@ _DIGIT_BITS = 11
 _DIGITS = 1 << _DIGIT_BITS
 # Logits that one vector pass summarises, so that most need no closer look.
 _CHUNK = 128
+# Null pointers of the limits' own types, so that one compiled version serves all.
+_NO_TOP_K = torch.empty(0, dtype=torch.int32, device="cpu")
+_NO_TOP_P = torch.empty(0, dtype=torch.float32, device="cpu")
 
 
 @inlined
@@ -218,8 +223,9 @@ def _truncate(
     top_k: Pointer,
     top_p: Pointer,
 ) -> None:
-    weights = scratch(vocab_size, np.float32)
-    work = weights, scratch(vocab_size, np.int32), scratch(_DIGITS, np.float64)
+    weights = workspace(2 * vocab_size, np.float32)
+    ids = pointer_to(address_of(at(weights, vocab_size)), np.int32)
+    work = weights, ids, scratch(_DIGITS, np.float64)
     for row in range(start, stop):
         scores = at(logits, row * stride)
         if address_of(top_k) and top_k[row] < vocab_size:
@@ -244,5 +250,7 @@ def truncate(
     """Set the float32 logits outside each row's top-k, then top-p, to -inf."""
     logits = as_rows(logits)
     rows, vocab_size = logits.shape
+    top_k = _NO_TOP_K if top_k is None else top_k
+    top_p = _NO_TOP_P if top_p is None else top_p
     _truncate[rows, 64 * vocab_size](logits, logits.stride(0), vocab_size, top_k, top_p)
     return logits
