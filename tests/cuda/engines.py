@@ -16,7 +16,11 @@ DEFAULTS = {
 # Graphs without torch.compile, which takes most of a start-up's time.
 UNCOMPILED = {
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
-    "kernel_config": {"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+    "kernel_config": {
+        "enable_jit_warmup": False,
+        "enable_flashinfer_autotune": False,
+        "moe_backend": "triton",  # FlashInfer would download its kernels.
+    },
     "kv_cache_memory_bytes": 1 << 23,
 }
 

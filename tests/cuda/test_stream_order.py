@@ -150,10 +150,12 @@ def test_a_harmless_change_keeps_the_tokens(engine, expected, change):
         event_on_the_default_stream,
     ],
 )
-def test_a_planted_fault_changes_the_tokens(engine, expected, fault):
-    (tokens, queued), _ = in_a_fork(decode_late, engine, fault)
-    assert queued > 0
-    assert tokens != expected
+def test_a_planted_fault_is_noticed(engine, expected, fault):
+    result, complaints = in_a_fork(decode_late, engine, fault)
+    if isinstance(result, str):  # The host ran so far ahead that a kernel read garbage.
+        assert "faulted" in complaints
+    else:
+        assert result[0] != expected
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import pytest
 from vllm import SamplingParams
+from vllm.sampling_params import RepetitionDetectionParams
 
 from tests.engines import MAX_MODEL_LEN, Engine, greedy
 from tests.models import EOS, random_prompts
@@ -130,6 +131,14 @@ def test_more_stop_ids_than_the_device_holds(zero, stock):
     params = greedy(40, stop_token_ids=[*unused[:100], last])
     [answer] = assert_same_and_bursting(zero, stock, [PROMPTS[2]], params)
     assert answer.stop_reason == last
+
+
+def test_a_stop_that_only_the_host_sees(zero, stock):
+    loops = RepetitionDetectionParams(max_pattern_size=2, min_count=4)
+    params = greedy(40, allowed_token_ids=[7], repetition_detection=loops)
+    with zero.bursts_of(16):
+        [answer] = assert_same_and_bursting(zero, stock, [PROMPTS[2]], params)
+    assert answer == ([7] * 4, "repetition", "repetition_detected")
 
 
 def test_counters(zero):

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import save_file
+from vllm.distributed import destroy_model_parallel
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.ray.ray_env import get_env_vars_to_copy
@@ -55,10 +56,8 @@ def outcome(stats):
 
 @pytest.fixture(scope="module")
 def pair(llama):
-    with (
-        start(llama, max_logprobs=21) as zero,
-        start(llama, on=False, max_logprobs=21) as stock,
-    ):
+    options = {"max_logprobs": 21, "dtype": "float32"}  # In 16 bits, logprobs often tie.
+    with start(llama, **options) as zero, start(llama, on=False, **options) as stock:
         yield zero, stock
 
 
@@ -168,9 +167,14 @@ def kv_connector(llama, folder):
 
 
 def architecture(model_type, **shape):
-    return lambda llama, folder: off_and_on(
-        models.save_model(folder, model_type, **shape), dtype="bfloat16"
-    )
+    def probe(llama, folder):
+        if CUDA:  # The groups that earlier engines made have none for experts.
+            destroy_model_parallel()
+        return off_and_on(
+            models.save_model(folder, model_type, **shape), dtype="bfloat16"
+        )
+
+    return probe
 
 
 ENGINES = {
@@ -180,7 +184,13 @@ ENGINES = {
     "Ray executor": ray,
     "Sleep mode": sleep,
     "Mixture of experts": architecture("mixtral", intermediate_size=128),
-    "Hybrid models": architecture("lfm2", layer_types=["conv", "full_attention"]),
+    "Hybrid models": architecture(
+        "lfm2",
+        layer_types=["conv", "full_attention"],
+        num_attention_heads=2,
+        conv_dim=models.HIDDEN,
+        block_dim=models.HIDDEN,
+    ),
     "Quantisation": lambda llama, folder: off_and_on(
         llama, quantization="fp8_per_tensor", dtype="bfloat16"
     ),
@@ -208,7 +218,7 @@ def test_the_claim(feature, pair, llama, tmp_path):
     if feature not in ENGINES:
         assert request_outcome(feature, pair) == CLAIMS[feature]
     elif CLAIMS[feature] == "refused":
-        with pytest.raises(ValueError, match=r"cannot run on .* CPU|Sleep mode is not"):
+        with pytest.raises(ValueError, match=r"cannot run on .* CPU"):
             ENGINES[feature](llama, tmp_path)
     else:
         assert ENGINES[feature](llama, tmp_path) == CLAIMS[feature]

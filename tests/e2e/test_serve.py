@@ -184,3 +184,18 @@ def test_vllms_flop_counter_is_the_same_with_bursts(llama):
     assert metrics["vllm:zero_rounds"] == 39
     assert totals[0] == totals[1]
     assert totals[0]["vllm:estimated_flops_per_gpu"] > 0
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("level", [1, 2])
+def test_sleep(server, level):
+    expected = server.greedy([[5, 6, 7]], 20)
+    server.fetch(f"/sleep?level={level}", b"")
+    assert json.loads(server.fetch("/is_sleeping"))["is_sleeping"]
+    server.fetch("/wake_up?tags=weights", b"")
+    if level == 2:
+        server.fetch("/collective_rpc", b'{"method": "reload_weights"}')
+    server.fetch("/wake_up?tags=kv_cache", b"")
+    before = server.stats()["burst_tokens"]
+    assert server.greedy([[5, 6, 7]], 20) == expected
+    assert server.stats()["burst_tokens"] - before == 19

@@ -1,7 +1,7 @@
 import pytest
 
 from vllm_plugin_zero.config import Switches
-from vllm_plugin_zero.engine.pacing import HostTime, choose_rounds
+from vllm_plugin_zero.engine.pacing import HostTimes, choose_rounds
 from vllm_plugin_zero.executor.shapes import sparse
 
 
@@ -24,10 +24,10 @@ def test_the_length_of_a_burst(budget_ms, round_ms, host_ms, rounds):
 
 
 def settled(samples):
-    host = HostTime()
+    host = HostTimes()
     for seconds in samples:
-        host.observe(seconds)
-    return host.seconds
+        host.observe(8, seconds)
+    return host.to_hide(8)
 
 
 def test_a_burst_outlasts_a_scattered_host_but_not_one_long_pause():
@@ -35,6 +35,17 @@ def test_a_burst_outlasts_a_scattered_host_but_not_one_long_pause():
     assert 1.5 < settled([0.5, 1.5] * 50) < 3.5
     assert settled([1] * 50 + [1000]) < 2
     assert settled([1] * 50 + [10] * 30) > 10
+
+
+def test_a_large_batch_does_not_lengthen_the_bursts_of_a_small_one():
+    host = HostTimes()
+    host.observe(2, 1.0)
+    small = host.to_hide(2)
+    assert host.to_hide(200) == small
+    for _ in range(30):
+        host.observe(200, 10.0)
+    assert host.to_hide(200) > 5 * host.to_hide(3) == 5 * small
+    assert host.to_hide(1) == 0
 
 
 def test_sparse_sizes_keep_the_largest_and_bound_the_padding():

@@ -29,8 +29,10 @@ def environment(home, timed):
         "TORCHINDUCTOR_CACHE_DIR": str(caches / "inductor"),
         "VLLM_CACHE_ROOT": str(caches / "vllm"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "DISABLE_MMA_V3": "1",  # Triton then emits mma.sync, which we translate.
         "OMP_NUM_THREADS": "1",
         "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Its kernels have no twins.
+        "FLASHINFER_NO_DOWNLOAD": "1",
         "VLLM_NO_USAGE_STATS": "1",
         "VLLM_HOST_IP": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo",

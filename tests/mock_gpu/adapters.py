@@ -2,6 +2,7 @@
 
 from functools import wraps
 
+import torch
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils._python_dispatch import _disable_current_modes
 from vllm.compilation.backends import VllmBackend
@@ -28,5 +29,6 @@ def install():
     VllmBackend.__call__ = without_computing(VllmBackend.__call__)
     # All of an autotuner's candidates take the same time here.
     benchmarker.benchmark_gpu = lambda *args, **kwargs: 1.0
+    torch.backends.cudnn.enabled = False  # It has a CUDA runtime of its own inside.
     # Sleep mode opens NVIDIA's cudart by its path.
     cuda_wrapper.find_loaded_library = lambda name: native.library._name

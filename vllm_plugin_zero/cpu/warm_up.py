@@ -8,9 +8,10 @@ import numpy as np
 from vllm import PoolingParams, SamplingParams
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_plugin_zero.cpu.kernels.linear import compile_linear
+from vllm_plugin_zero.engine.made_up import decode_step, new_request, prefill_step
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 
@@ -26,7 +27,7 @@ def warm_up(worker: ZeroWorker) -> None:
         task = runner.model_config.get_pooling_task(runner.get_supported_tasks())
         pooling = PoolingParams(task=task)
         pooling.verify(runner.model_config)
-        worker.execute_model(_prefill(runner, None, pooling))
+        worker.execute_model(_prefill(runner, pooling))
     else:
         for params in _sampling_params():
             _generate(worker, params)
@@ -65,52 +66,23 @@ def _sampling_params() -> list[SamplingParams]:
 
 def _generate(worker: ZeroWorker, params: SamplingParams) -> None:
     runner = worker.model_runner
-    worker.execute_model(step := _prefill(runner, params, None))
+    worker.execute_model(step := _prefill(runner, params))
     worker.sample_tokens(_grammar_that_allows_all(runner))
 
     computed, drafts = step.total_num_scheduled_tokens, step.num_spec_tokens_to_schedule
     if 0 < drafts < min(_token_budget(runner), runner.max_model_len - computed - 1):
-        worker.execute_model(_verification(computed, drafts))
+        worker.execute_model(decode_step(runner, {_REQUEST: computed}, drafts))
         worker.sample_tokens(None)
 
 
 def _prefill(
-    runner: ZeroModelRunner,
-    sampling: SamplingParams | None,
-    pooling: PoolingParams | None,
+    runner: ZeroModelRunner, params: SamplingParams | PoolingParams
 ) -> SchedulerOutput:
     length = min(_PROMPT_LEN, _token_budget(runner), max(runner.max_model_len - 1, 1))
-    prompt, step = [0] * length, SchedulerOutput.make_empty()
-    groups = runner.kv_cache_config.kv_cache_groups
-    step.scheduled_new_reqs = [
-        NewRequestData(
-            req_id=_REQUEST,
-            prompt_token_ids=prompt,
-            prefill_token_ids=prompt,
-            sampling_params=sampling,
-            pooling_params=pooling,
-            block_ids=tuple([0] for _ in groups),  # The null block.
-            num_computed_tokens=0,
-            mm_features=[],
-            lora_request=None,
-        )
-    ]
-    step.num_scheduled_tokens = {_REQUEST: length}
-    step.total_num_scheduled_tokens = length
-    step.num_spec_tokens_to_schedule = runner.vllm_config.num_scheduled_spec_tokens
-    return step
-
-
-def _verification(computed: int, drafts: int) -> SchedulerOutput:
-    step = SchedulerOutput.make_empty()
-    cached = step.scheduled_cached_reqs
-    cached.req_ids, cached.new_block_ids = [_REQUEST], [None]
-    cached.num_computed_tokens, cached.num_output_tokens = [computed], [1]
-    step.scheduled_spec_decode_tokens = {_REQUEST: [0] * drafts}
-    step.num_scheduled_tokens = {_REQUEST: drafts + 1}
-    step.total_num_scheduled_tokens = drafts + 1
-    step.num_spec_tokens_to_schedule = drafts
-    return step
+    null_blocks = tuple([0] for _ in runner.kv_cache_config.kv_cache_groups)
+    return prefill_step(
+        runner, [new_request(_REQUEST, [0] * length, null_blocks, params)]
+    )
 
 
 def _grammar_that_allows_all(runner: ZeroModelRunner) -> GrammarOutput | None:

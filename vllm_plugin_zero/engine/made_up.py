@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count, islice
 
-from vllm import SamplingParams
+from vllm import PoolingParams, SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.extensible_kv_cache import (
@@ -15,6 +15,56 @@ from vllm.v1.worker.extensible_kv_cache import (
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin_zero.engine.messages import BurstPlan, set_plan
+
+
+def new_request(
+    request_id: str,
+    prompt: list[int],
+    block_ids: tuple[list[int], ...],
+    params: SamplingParams | PoolingParams,
+) -> NewRequestData:
+    pools = isinstance(params, PoolingParams)
+    return NewRequestData(
+        req_id=request_id,
+        prompt_token_ids=prompt,
+        prefill_token_ids=prompt,
+        sampling_params=None if pools else params,
+        pooling_params=params if pools else None,
+        block_ids=block_ids,
+        num_computed_tokens=0,
+        mm_features=[],
+        lora_request=None,
+    )
+
+
+def prefill_step(
+    runner: GPUModelRunner, requests: list[NewRequestData]
+) -> SchedulerOutput:
+    step = _step(runner, {r.req_id: len(r.prompt_token_ids) for r in requests})
+    step.scheduled_new_reqs = requests
+    return step
+
+
+def decode_step(
+    runner: GPUModelRunner, computed: dict[str, int], drafts: int = 0
+) -> SchedulerOutput:
+    """`computed` gives each request's tokens in the KV cache."""
+    step = _step(runner, dict.fromkeys(computed, drafts + 1))
+    cached = step.scheduled_cached_reqs
+    cached.req_ids, cached.num_computed_tokens = [*computed], [*computed.values()]
+    cached.new_block_ids = [None] * len(computed)
+    cached.num_output_tokens = [1] * len(computed)
+    if drafts:
+        step.scheduled_spec_decode_tokens = {name: [0] * drafts for name in computed}
+    return step
+
+
+def _step(runner: GPUModelRunner, scheduled: dict[str, int]) -> SchedulerOutput:
+    step = SchedulerOutput.make_empty()
+    step.num_scheduled_tokens = scheduled
+    step.total_num_scheduled_tokens = sum(scheduled.values())
+    step.num_spec_tokens_to_schedule = runner.vllm_config.num_scheduled_spec_tokens
+    return step
 
 
 @dataclass
@@ -46,7 +96,7 @@ class MadeUpBatch:
     @contextmanager
     def admitted(self, requests: Sequence[MadeUpRequest]) -> Iterator[None]:
         """Prefill the requests. Afterwards the runner is as if they had never come."""
-        runner, step, ids = self._runner, SchedulerOutput.make_empty(), count(1)
+        runner, ids = self._runner, count(1)
         used = 1 + len(requests) * sum(self._blocks_by_group)
         growing, free_slots = (
             runner.extensible_kv_cache,
@@ -54,23 +104,12 @@ class MadeUpBatch:
         )
         committed = growing and growing.num_committed_blocks
         ensure_kv_cache_blocks(runner, used)
-        for request in requests:
-            step.num_scheduled_tokens[request.request_id] = len(request.prompt)
-            step.scheduled_new_reqs.append(
-                NewRequestData(
-                    req_id=request.request_id,
-                    prompt_token_ids=request.prompt,
-                    prefill_token_ids=request.prompt,
-                    sampling_params=request.params,
-                    block_ids=tuple([*islice(ids, n)] for n in self._blocks_by_group),
-                    num_computed_tokens=0,
-                    mm_features=[],
-                    pooling_params=None,
-                    lora_request=None,
-                )
-            )
+        new = [
+            new_request(r.request_id, r.prompt, self._take_blocks(ids), r.params)
+            for r in requests
+        ]
         try:
-            self._run(step, requests)
+            self._run(prefill_step(runner, new), requests)
             yield
         finally:
             # Not as finished requests, from which the suffix drafter would learn.
@@ -87,21 +126,16 @@ class MadeUpBatch:
         self, requests: Sequence[MadeUpRequest], plan: BurstPlan | None = None
     ) -> None:
         """One stock step that verifies no drafts, or else one burst."""
-        step = SchedulerOutput.make_empty()
-        cached = step.scheduled_cached_reqs
-        for request in requests:
-            step.num_scheduled_tokens[request.request_id] = 1
-            cached.req_ids.append(request.request_id)
-            cached.new_block_ids.append(None)
-            cached.num_computed_tokens.append(len(request.prompt + request.tokens) - 1)
-            cached.num_output_tokens.append(len(request.tokens))
+        computed = {r.request_id: len(r.prompt + r.tokens) - 1 for r in requests}
+        step = decode_step(self._runner, computed)
         if plan is not None:
             set_plan(step, plan)
         self._run(step, requests)
 
+    def _take_blocks(self, ids: Iterator[int]) -> tuple[list[int], ...]:
+        return tuple([*islice(ids, blocks)] for blocks in self._blocks_by_group)
+
     def _run(self, step: SchedulerOutput, requests: Sequence[MadeUpRequest]) -> None:
-        step.total_num_scheduled_tokens = sum(step.num_scheduled_tokens.values())
-        step.num_spec_tokens_to_schedule = self._runner.num_speculative_steps
         self._runner.execute_model(step)
         output = self._runner.sample_tokens(None).get_output()
         for request in requests:

@@ -89,23 +89,30 @@ class RoundTimes:
         )
 
 
-class HostTime:
-    """Seconds that a burst should last, for the host to have queued the next in time."""
+class HostTimes:
+    """How long a burst should last, for the host to have queued the next in time."""
 
     def __init__(self) -> None:
-        self._mean = self._deviation = 0.0
+        # Mean and mean deviation in seconds, for batch sizes within a factor of two.
+        self._times: dict[int, tuple[float, float]] = {}
 
-    def observe(self, seconds: float) -> None:
-        if not self._mean:
-            self._mean = seconds
+    def observe(self, batch_size: int, seconds: float) -> None:
+        mean, deviation = self._known(batch_size) or (seconds, 0.0)
         # One long pause, such as a garbage collection, says little about the next step.
-        error = min(seconds - self._mean, self._mean)
-        self._mean += _HOST_SMOOTHING * error
-        self._deviation += _HOST_SMOOTHING * (abs(error) - self._deviation)
+        error = min(seconds - mean, mean)
+        self._times[batch_size.bit_length()] = (
+            mean + _HOST_SMOOTHING * error,
+            deviation + _HOST_SMOOTHING * (abs(error) - deviation),
+        )
 
-    @property
-    def seconds(self) -> float:
-        return (1 + _HOST_MARGIN) * self._mean + _HOST_DEVIATIONS * self._deviation
+    def to_hide(self, batch_size: int) -> float:
+        mean, deviation = self._known(batch_size) or (0.0, 0.0)
+        return (1 + _HOST_MARGIN) * mean + _HOST_DEVIATIONS * deviation
+
+    def _known(self, batch_size: int) -> tuple[float, float] | None:
+        """A new batch size starts from the next smaller one that has been timed."""
+        classes = range(batch_size.bit_length(), 0, -1)
+        return next(filter(None, map(self._times.get, classes)), None)
 
 
 def choose_rounds(

@@ -18,7 +18,7 @@ from vllm_plugin_zero.engine.eligibility import config_blocker, request_blocker
 from vllm_plugin_zero.engine.lookahead import reserve_rounds
 from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan, set_plan
 from vllm_plugin_zero.engine.pacing import (
-    HostTime,
+    HostTimes,
     RoundTimes,
     choose_rounds,
     engine_switches,
@@ -46,7 +46,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         super().__init__(*args, **kwargs)
         self.switches = engine_switches(self.vllm_config)
         self._round_times = RoundTimes()
-        self._host_time = HostTime() if hides_host(self.vllm_config) else None
+        self._host_times = HostTimes() if hides_host(self.vllm_config) else None
         self.tuner = DraftTuner(self.num_spec_tokens, self._round_times)
         if self.parallel_config.distributed_executor_backend == "external_launcher":
             # Each rank has its own scheduler there, so no clock may decide.
@@ -80,9 +80,9 @@ class ZeroScheduler(PrefillPacingScheduler):
         if drafts and not any(r.request_id in self._seeded for r in self.running):
             drafts = self.tuner.choose(batch_size)
         seconds = self._round_times.estimate(batch_size, drafts)
-        host_seconds = self._host_time.seconds if self._host_time else None
+        host_seconds = self._host_times.to_hide(batch_size) if self._host_times else None
         # vLLM sizes sliding-window caches for this many tokens in each step.
-        fitting = max(self.max_num_scheduled_tokens // (drafts + 1), 1)
+        fitting = max(self.scheduler_config.max_num_batched_tokens // (drafts + 1), 1)
         return min(choose_rounds(self.switches, seconds, host_seconds), fitting), drafts
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
@@ -171,8 +171,8 @@ class ZeroScheduler(PrefillPacingScheduler):
             if output.rounds_run:
                 seconds = output.seconds / output.rounds_run
                 self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
-            if self._host_time and output.host_seconds:
-                self._host_time.observe(output.host_seconds)
+            if self._host_times and output.host_seconds:
+                self._host_times.observe(len(output.req_ids), output.host_seconds)
             if output.log is not None:
                 if plan.drafts:
                     self.tuner.observe(output.log)
@@ -205,8 +205,34 @@ class ZeroScheduler(PrefillPacingScheduler):
                 request.num_output_placeholders -= surplus
                 request.num_output_placeholder_steps -= plan.rounds - 1
 
+    def _update_request_with_output(
+        self, request: Request, new_token_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        """Checking token by token would be most of the host's work for a large burst."""
+        head = new_token_ids[:-1]
+        if not head or is_stale or _may_stop(request, head, self.max_model_len):
+            return super()._update_request_with_output(request, new_token_ids, is_stale)
+        request.append_output_token_ids(head)
+        if request.num_output_placeholders > 0:
+            request.num_output_placeholders -= len(head)
+        _, stopped = super()._update_request_with_output(request, new_token_ids[-1:])
+        return new_token_ids, stopped
+
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporter.amend(super().make_stats(*args, **kwargs))
+
+
+def _may_stop(request: Request, tokens: list[int], max_model_len: int) -> bool:
+    """False only if vLLM's `check_stop` would pass each of `tokens`."""
+    params = request.sampling_params
+    return bool(
+        params.eos_token_id in tokens
+        or not params.stop_token_ids_set.isdisjoint(tokens)
+        or request.num_output_tokens + len(tokens) >= request.max_tokens
+        or request.num_tokens + len(tokens) >= max_model_len
+        or params.repetition_detection is not None
+        or params.extra_args  # Stop sequences.
+    )
 
 
 @cache
