@@ -109,7 +109,7 @@ def main() -> int:
             print(*(f"  {line}" for line in outcome["summary"]), sep="\n", flush=True)
             document = {"format_version": FORMAT_VERSION, "stages": stages}
             args.json.write_text(json.dumps(document, indent=2) + "\n")
-    print(f"Saved {args.json}; the tests' logs are in {folder}")
+    print(f"Saved {args.json}; the logs are in {folder}")
     if late := [name for name in stages if stages[name]["status"] == "out of time"]:
         print(f"To run the rest: --only {' '.join(late)}")
     return int(any(outcome["status"] != "passed" for outcome in stages.values()))

@@ -35,8 +35,9 @@ class Engines:
 
     def get(self, model: str, mode: str) -> EngineProcess:
         key = model, mode
-        # Re-inserted, so that the least recently used engine comes first.
-        self._running[key] = self._running.pop(key, None) or self._start(model, mode)
+        if key not in self._running:
+            self._start(model, mode)
+        self._running[key] = self._running.pop(key)  # The least recently used is first.
         return self._running[key]
 
     def close(self, patience: float = 20) -> None:
@@ -49,7 +50,7 @@ class Engines:
         needed = 2 * (2 * head + layers) + kv + _HEADROOM
         return min(needed / torch.cuda.mem_get_info()[1], 0.9)
 
-    def _start(self, model: str, mode: str) -> EngineProcess:
+    def _start(self, model: str, mode: str) -> None:
         """One at a time: vLLM sizes its cache by the free memory, and caches compiles."""
         (shape, _, drafter), config = model.partition("+"), self.config(model)
         kwargs: dict[str, Any] = {
@@ -76,7 +77,7 @@ class Engines:
         free = torch.cuda.mem_get_info()[0] if self.gpu else 0
         # Listed at once, so that it is ended if its start-up runs out of time.
         self._running[model, mode] = engine = EngineProcess(
-            Mode(mode, switch, kwargs | options)
+            Mode(mode, switch, kwargs | options), self.folder / f"{model} {mode}.log"
         )
         engine.call(common.rpc, "randomise_weights")
         if self.gpu:
@@ -85,4 +86,3 @@ class Engines:
             engine.facts["device_bytes"] = taken - tokens * common.kv_bytes_per_token(
                 config
             )
-        return engine

@@ -15,6 +15,11 @@ from vllm_plugin_zero.cli.harness import Comparison, random_workload
 
 FIRST = "Qwen3-0.6B"
 Outcome = dict[str, Any]
+_TOKEN_CHECKS: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0, "top_k": 0, "top_p": 1},
+    "seeded default sampling": {"seed": 1},
+    "with a penalty": {"seed": 2, "repetition_penalty": 1.3},
+}
 
 
 def _workload(engines: Engines, model: str, batch: int, **options: Any) -> Workload:
@@ -27,11 +32,7 @@ def tokens(engines: Engines) -> Outcome:
     """One request at a time, so that both engines run kernels of the same shapes."""
     off, on = (engines.get(FIRST, mode) for mode in ("off", "on"))
     lines, sound = [], True
-    for name, options in {
-        "greedy": {"temperature": 0, "top_k": 0, "top_p": 1},
-        "seeded default sampling": {"seed": 1},
-        "with a penalty": {"seed": 2, "repetition_penalty": 1.3},
-    }.items():
+    for name, options in _TOKEN_CHECKS.items():
         workload = _workload(engines, FIRST, 1, **options)
         [expected], ours = off.run(workload).tokens, on.run(workload)
         pairs = enumerate(zip(expected, ours.tokens[0], strict=True))

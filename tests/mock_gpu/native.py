@@ -27,6 +27,7 @@ library = ctypes.CDLL("libcuda.so.1")
 library.mock_state.restype = ctypes.POINTER(State)
 library.mock_take_violations.restype = ctypes.c_char_p
 library.mock_submit_twin.argtypes = ctypes.c_void_p, ctypes.c_long
+library.mock_zero.argtypes = ctypes.c_void_p, ctypes.c_size_t
 state = library.mock_state().contents
 
 

@@ -10,6 +10,8 @@ from types import SimpleNamespace
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tests.mock_gpu.native import library
+
 TWINS = {}
 PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "aten::matmul"}
 
@@ -47,6 +49,14 @@ def twin(*names):
 def require_unset(args, *names):
     if used := [name for name in names if getattr(args, name) is not None]:
         raise NotImplementedError(f"the twin lacks {used}")
+
+
+@twin("aten::zero_")
+def zero(results, a):
+    if a.self.is_contiguous():  # Without making a whole KV cache resident.
+        library.mock_zero(a.self.data_ptr(), a.self.nbytes)
+    else:
+        a.self.zero_()
 
 
 def attend(out, a, table):
@@ -145,6 +155,11 @@ def rotate(results, a):
 def silu_and_mul(results, a):
     gate, up = a.input.float().chunk(2, -1)
     a.result.copy_(torch.nn.functional.silu(gate) * up)
+
+
+@twin("_C::gelu_quick")
+def quick_gelu(results, a):
+    a.out.copy_(a.input.float() * torch.sigmoid(1.702 * a.input.float()))
 
 
 @twin("_moe_C::topk_softmax")

@@ -56,9 +56,10 @@ class Run:
 
 
 class EngineProcess:
-    def __init__(self, mode: Mode) -> None:
+    def __init__(self, mode: Mode, log: Path | None = None) -> None:
+        """The engine's output is kept in `log`, if one is given."""
         self.mode = mode
-        self._log = tempfile.NamedTemporaryFile(suffix=".log")  # noqa: SIM115
+        self._log = log.open("wb") if log else tempfile.NamedTemporaryFile()  # noqa: SIM115
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()
         self._process = context.Process(
@@ -108,7 +109,7 @@ class EngineProcess:
         except EOFError:
             lines = Path(self._log.name).read_text(errors="replace").splitlines()
             self.close()
-            errors = [line for line in lines if "Error: " in line][:3]
+            errors = [s for s in lines if "Error: " in s and "WARNING" not in s][:3]
             tail = "\n".join([*errors, "...", *lines[-8:]])
             raise RuntimeError(
                 f"the engine for {self.mode.name!r} failed:\n{tail}"

@@ -1,7 +1,8 @@
 """Notices when a weight moves, since a recording would go on reading the old memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from operator import getitem
+from typing import Any
 
 import torch
 from torch.nn.modules import module as hooks
@@ -56,5 +57,5 @@ class WeightWatch:
     def _poll(self) -> list[int]:
         # This runs before every burst. vLLM's parameter classes would add a Python call.
         with torch._C.DisableTorchFunction():
-            tensors = map(getitem, self._tables, self._names)
+            tensors: Iterable[Any] = map(getitem, self._tables, self._names)
             return list(map(torch.Tensor.data_ptr, tensors))

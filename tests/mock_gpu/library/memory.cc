@@ -199,3 +199,5 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t strea
 cudaError_t cudaMemset(void *to, int value, size_t size) {
   return cudaMemsetAsync(to, value, size, nullptr);
 }
+
+extern "C" void mock_zero(char *start, size_t size) { fill(start, 0, size); }
