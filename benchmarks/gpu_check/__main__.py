@@ -29,7 +29,13 @@ TESTS = {
     ],
 }
 DEFAULT = ["tokens", FIRST, f"{FIRST}+eagle3", "first-token", "profile", "tests"]
-OFFLINE = {"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"}
+ENVIRONMENT = {
+    "HF_HUB_ENVIRONMENT": "1",
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_HOST_IP": "127.0.0.1",
+    # With some versions of torch, importing vLLM starts CUDA, which a fork cannot use.
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+}
 # The share of the time limit that a stage may take from those after it.
 _LONGEST_STAGE = 0.5
 

@@ -13,7 +13,7 @@ def test_a_stage_that_fails_or_hangs_does_not_stop_the_next(tmp_path, monkeypatc
     result = tmp_path / "result.json"
     flags = ["--only", *bodies, "--seconds", "20", "--json", str(result)]
     monkeypatch.setattr(sys, "argv", ["gpu-check", *flags])
-    monkeypatch.setattr(gpu_check, "OFFLINE", {})
+    monkeypatch.setattr(gpu_check, "ENVIRONMENT", {})
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     assert gpu_check.main() == 1
     stages = json.loads(result.read_text())["stages"]
