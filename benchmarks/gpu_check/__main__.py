@@ -101,7 +101,7 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="rehearse, as without a GPU")
     args = parser.parse_args()
     (folder := args.json.with_suffix(".stages")).mkdir(parents=True, exist_ok=True)
-    os.environ.update(OFFLINE)
+    os.environ.update(ENVIRONMENT)
 
     deadline = time.monotonic() + args.seconds
     stages: dict[str, Outcome] = {}

@@ -45,12 +45,15 @@ def ranks(
     logits_stride: int,
     token_ids_ptr: Pointer,
     vocab_size: int,
+    BLOCK_SIZE: int,
 ) -> None:
     for i in range(start, stop):
         logits, rank = at(logits_ptr, i * logits_stride), 0
         chosen = load(logits, token_ids_ptr[i])
         for token in range(vocab_size):
             rank += load(logits, token) >= chosen
+        if chosen == -np.inf:  # vLLM pads its last block with -inf, and counts that too.
+            rank += -vocab_size % BLOCK_SIZE
         output_ptr[i] = rank
 
 
