@@ -31,7 +31,7 @@ _TINY = {
     "vocab_size": 512,
     "hidden_size": 64,
     "intermediate_size": 128,
-    "num_hidden_layers": 4,
+    "num_hidden_layers": 8,  # EAGLE-3 reads three distinct layers.
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "head_dim": 32,

@@ -70,7 +70,7 @@ def test_no_request_needs_a_new_kernel(tmp_path, name, on, dtype):
 
 def test_nor_does_an_embedding(llama):
     with versions_launched() as at_start_up:
-        engine = Engine(llama, runner="pooling")
+        engine = Engine(llama, bursts=False, runner="pooling")
     with engine, versions_launched() as later:
         for prompt in ("a", "abc", "a longer text"):
             engine.llm.embed(prompt, use_tqdm=False)

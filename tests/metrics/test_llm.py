@@ -256,7 +256,7 @@ def test_a_draft_whose_acceptance_is_known(llama, tmp_path, on):
 
 
 def test_embedding_has_no_decode_columns(llama):
-    with Engine(llama, runner="pooling", convert="embed") as engine:
+    with Engine(llama, bursts=False, runner="pooling", convert="embed") as engine:
         engine.llm.embed(["some text", "more"], use_tqdm=False)
         columns = engine.llm.get_mlu_metrics(is_embedding_task=True).average
     assert (columns["batch size"], columns["input len"]) == (2, 6.5)
@@ -265,7 +265,7 @@ def test_embedding_has_no_decode_columns(llama):
 
 
 def test_the_multimodal_encoder_is_timed(tmp_path):
-    with Engine(models.save_vision_model(tmp_path)) as engine:
+    with Engine(models.save_vision_model(tmp_path), bursts=False) as engine:
         engine.llm.generate(models.image_prompt(), greedy(3), use_tqdm=False)
         columns = engine.llm.get_mlu_metrics().average
     encoder = columns["multimodal encoder latency device(ms)"]
