@@ -29,6 +29,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 contract: install
 	$(BIN)/python -c "from vllm_plugin_zero.cli import contract; contract.save()"

@@ -3,9 +3,13 @@
 import random
 import time
 from collections import deque
+from functools import partial
 from typing import Any
 
 import numpy as np
+
+from vllm_plugin_zero.cli.engine_process import EngineProcess
+from vllm_plugin_zero.cli.harness import take_turns
 
 PROMPT_LEN, SHORTEST, LONGEST, STOP = 32, 8, 56, 2
 
@@ -53,15 +57,14 @@ def pooled(runs: list[dict[str, Any]]) -> dict[str, float]:
     return {"median_ms": median, "p99_ms": p99, "tokens_per_second": rate}
 
 
-def take_turns(
-    engines: list[Any], rate: float, count: int, turns: int, *options: Any
+def compare(
+    engines: list[EngineProcess], rate: float, count: int, turns: int, *options: Any
 ) -> dict[str, dict[str, float]]:
-    """Each engine's figures over `turns` short spells, after one to warm up."""
-    runs: dict[str, list[Any]] = {engine.mode.name: [] for engine in engines}
-    for turn in range(turns + 1):
-        for engine in engines:
-            size = count // turns if turn else min(count, 10)
-            runs[engine.mode.name].append(
-                engine.call(serve_arrivals, rate, size, turn, *options)
-            )
-    return {name: pooled(spells[1:]) for name, spells in runs.items()}
+    """Each engine's figures over `turns` short spells."""
+
+    def spell(engine: EngineProcess, turn: int) -> dict[str, Any]:
+        size = count // turns if turn else min(count, 10)
+        return engine.call(serve_arrivals, rate, size, turn, *options)
+
+    runs = take_turns({e.mode.name: partial(spell, e) for e in engines}, turns)
+    return {name: pooled(spells) for name, spells in runs.items()}

@@ -4,11 +4,15 @@ import io
 from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from functools import partial
 from statistics import median
 from typing import Any
 
+from tabulate import tabulate
+
 from benchmarks import common
 from benchmarks.server import Server, serve
+from vllm_plugin_zero.cli.harness import take_turns
 from vllm_plugin_zero.config import Switches
 
 # Arrival rates, as shares of what the server sustains with the switch off.
@@ -33,6 +37,10 @@ def bench(server: Server, output_len: int, rate: float, requests: int) -> dict[s
     return result
 
 
+def spell(server: Server, output_len: int, rate: float, requests: int, turn: int) -> Any:
+    return bench(server, output_len, rate, requests) if turn else None  # Already warm.
+
+
 def compare(args: Namespace, model: str, output_len: int) -> None:
     flags = "--max-num-seqs", "32", "--no-enable-prefix-caching"
     with (
@@ -44,13 +52,13 @@ def compare(args: Namespace, model: str, output_len: int) -> None:
         for load, share in LOADS.items():
             rate = share * capacity
             requests = max(round(min(rate, capacity) * args.seconds), 8)
-            # In turns, since the machine drifts by more than a full batch gains.
-            turns = [
-                [bench(server, output_len, rate, requests) for server in (off, on)]
-                for _ in range(args.repeats)
-            ]
+            contestants = {
+                name: partial(spell, server, output_len, rate, requests)
+                for name, server in (("off", off), ("on", on))
+            }
+            turns = take_turns(contestants, args.repeats)
             print(f"\n{model}, {load}: {requests} requests, {rate:.1f} a second")
-            judge(*map(medians, zip(*turns, strict=True)))
+            judge(*map(medians, turns.values()))
 
 
 def medians(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
@@ -58,8 +66,7 @@ def medians(runs: Sequence[dict[str, Any]]) -> dict[str, float]:
 
 
 def judge(off: dict[str, float], on: dict[str, float]) -> None:
-    for figure in FIGURES:
-        print(f"  {figure:<20} off {off[figure]:>9.1f}   on {on[figure]:>9.1f}")
+    print(tabulate([(f, off[f], on[f]) for f in FIGURES], ["off", "on"], floatfmt=".1f"))
     budgets = 2 * Switches.from_env().burst_ms
     throughput, first, gap, _ = FIGURES
     common.verdict("throughput ratio", on[throughput] / off[throughput], at_least=1)

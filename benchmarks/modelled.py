@@ -8,14 +8,16 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
+from functools import partial
 from statistics import median
 from typing import Any
 
 from benchmarks import arrivals, common
 from benchmarks.gpu_check.models import save_config, save_eagle3
-from vllm_plugin_zero.cli.engine_process import EngineProcess
-from vllm_plugin_zero.cli.harness import off_and_on, random_workload
+from vllm_plugin_zero.cli.engine_process import EngineProcess, Workload
+from vllm_plugin_zero.cli.harness import off_and_on, random_workload, take_turns
 
+Figures = dict[str, Any]
 MODEL = "Qwen3-0.6B"
 ROUNDS_MS, BATCHES = (0.7, 1.5, 6.0), (1, 8, 64, 256)
 # Requests a second, and requests in all.
@@ -35,19 +37,15 @@ def set_round_time(engines: list[EngineProcess], milliseconds: float) -> None:
         engine.call(common.rpc, "set_kernel_times", LAUNCH_SECONDS, product)
 
 
-def steady(
-    engines: list[EngineProcess], batch: int, tokens: int, repeats: int
-) -> dict[str, Any]:
-    workload = random_workload(batch, arrivals.PROMPT_LEN, tokens, 1000)
-    times: list[list[float]] = [[] for _ in engines]
-    totals: list[Any] = [Counter() for _ in engines]
-    for repeat in range(repeats + 1):
-        for engine, runs, total in zip(engines, times, totals, strict=True):
-            milliseconds = 1e3 * engine.run(workload).seconds / tokens  # With prefill.
-            window = engine.call(common.rpc, "steady_decoding", batch)
-            if repeat:
-                runs.append(milliseconds)
-                total.update(window)
+def steady(engines: list[EngineProcess], workload: Workload, repeats: int) -> Figures:
+    def run(engine: EngineProcess, turn: int) -> tuple[float, Counter[str]]:
+        seconds = engine.run(workload).seconds  # With prefill.
+        window = engine.call(common.rpc, "steady_decoding", len(workload.prompts))
+        return 1e3 * seconds / workload.output_len, Counter(window)
+
+    turns = take_turns({e.mode.name: partial(run, e) for e in engines}, repeats).values()
+    times = [[ms for ms, _ in runs] for runs in turns]
+    totals: list[Any] = [sum((window for _, window in runs), Counter()) for runs in turns]
     figures = {
         engine.mode.name: {
             "ms_per_token": median(runs),
@@ -98,7 +96,8 @@ def measure(kind: str, args: Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
             for batch in BATCHES if "steady" in args.only else ():
                 label = f"{kind}, rounds of {round_ms} ms, batch {batch}"
                 tokens = 512 if kind == "eagle3" else 256
-                show(label, figures := steady(engines, batch, tokens, args.repeats))
+                workload = random_workload(batch, arrivals.PROMPT_LEN, tokens, 1000)
+                show(label, figures := steady(engines, workload, args.repeats))
                 common.verdict("throughput", figures["speedup"], at_least=0.99)
                 on = figures["on"]
                 if on["rounds"] > 15 and on["host_ms"] > on["device_ms"]:
@@ -109,7 +108,7 @@ def measure(kind: str, args: Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
             for load, (rate, count) in LOADS.items() if "arrivals" in args.only else ():
                 label = f"{kind}, rounds of {round_ms} ms, {load} load"
                 greedy = {"temperature": 0}
-                figures = arrivals.take_turns(engines, rate, count, 5, greedy, True)
+                figures = arrivals.compare(engines, rate, count, 5, greedy, True)
                 show(label, figures)
                 for name in ("median_ms", "p99_ms"):
                     later = figures["on"][name] - figures["off"][name]

@@ -1,3 +1,4 @@
+import operator
 import os
 
 os.environ.update(
@@ -47,9 +48,36 @@ def no_misuse_of_the_mock_gpu():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def no_write_past_a_requests_tokens():
+    """On a GPU such a write lands in another request's prompt. Our stand-in skips it."""
+    if current_platform.is_cuda():
+        yield
+        return
+    from vllm_plugin_zero.cpu.worker import ZeroModelRunner
+
+    original = ZeroModelRunner.postprocess_sampled
+
+    def checked(runner, rows, *args, **kwargs):
+        original(runner, rows, *args, **kwargs)
+        states = runner.req_states
+        lengths = states.total_len.gpu[rows[rows >= 0]]
+        assert (lengths <= states.all_token_ids.gpu.shape[1]).all()
+
+    with patch.object(ZeroModelRunner, "postprocess_sampled", checked):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def shared_process_groups():
     """vLLM's groups are global, so an engine that ends must leave them to the rest."""
     with patch("vllm.v1.engine.core.cleanup_dist_env_and_memory"):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def inspect_models_here():
+    """vLLM would import itself again in a new process for each new architecture."""
+    with patch("vllm.model_executor.models.registry._run_in_subprocess", operator.call):
         yield
 
 

@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
@@ -38,12 +39,14 @@ class Engine:
             "dtype": "float32",
             "max_model_len": MAX_MODEL_LEN,
             "max_num_seqs": 16,
+            "max_logprobs": 32,
             "block_size": BLOCK_SIZE,
             "kv_cache_memory_bytes": 1 << 23,
             "gpu_memory_utilization": 0.2,
         }
         with patch.dict(os.environ, switches | dict(env)):
-            self.llm = LLM(model, **defaults | options)
+            # vLLM writes into the dictionaries that it is given.
+            self.llm = LLM(model, **defaults | deepcopy(options))
         if on and bursts:
             assert self.runner.executor is not None, self.runner.blocker
         self.stats = None  # What the last `generate` added to the counters.

@@ -2,13 +2,18 @@
 
 from unittest.mock import patch
 
-from vllm_plugin_zero.engine import sampling
-from vllm_plugin_zero.engine.target import VllmTarget
+from vllm_plugin_zero.stages import truncation
+from vllm_plugin_zero.stages.forward import Forward
 
 
 def _scoring(change):
-    score = VllmTarget.score
-    return patch.object(VllmTarget, "score", lambda *args: change(score(*args)))
+    run = Forward.run
+
+    def changed(stage, state):
+        run(stage, state)
+        state.raw_logits = state.logits = change(state.logits)
+
+    return patch.object(Forward, "run", changed)
 
 
 def host_read():
@@ -28,14 +33,14 @@ def rounding():
 
 
 def top_k_ignored():
-    return patch.object(sampling, "apply_top_k_top_p", lambda logits, k, p: logits * 0)
+    return patch.object(truncation, "apply_top_k_top_p", lambda logits, k, p: logits * 0)
 
 
 def stale_positions():
-    score = VllmTarget.score
+    run = Forward.run
 
-    def at_position_0(target, *args):
-        target.inputs.positions.zero_()
-        return score(target, *args)
+    def at_position_0(stage, state):
+        stage.workspace.inputs.positions.zero_()
+        run(stage, state)
 
-    return patch.object(VllmTarget, "score", at_position_0)
+    return patch.object(Forward, "run", at_position_0)

@@ -75,7 +75,7 @@ def test_stepping_aside_for_another_plugin(tmp_path):
         "from vllm_plugin_zero.hijack import list_hijacks\n"
         "for os.environ['VLLM_ZERO_OVERHEAD'] in '01':\n"
         "    register_general()\n"
-        "from vllm_plugin_zero.hijack import llm_metrics, worker_trace\n"
+        "from vllm_plugin_zero.metrics.patches import llm_metrics, worker_trace\n"
         # The metrics are there on every platform, and nothing else is.
         "assert {hijack.target for hijack in list_hijacks()} == {\n"
         "    llm_metrics.LLM, worker_trace.WorkerWrapperBase}\n",

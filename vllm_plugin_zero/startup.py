@@ -79,27 +79,27 @@ def activate() -> None:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
     if ours or platform.startswith("vllm.platforms.cuda."):
-        from vllm_plugin_zero.hijack import stop_sequences, stream_status
+        from vllm_plugin_zero.serving import stop_sequences, stream_status
 
         stop_sequences.apply()
         stream_status.apply()
     if ours:
-        from vllm_plugin_zero.hijack import open_streams, request_limits
+        from vllm_plugin_zero.serving import admission, open_streams
 
         open_streams.apply()
-        request_limits.apply()
+        admission.apply()
     _install_metrics(ours)
 
 
 def _install_metrics(ours: bool) -> None:
-    from vllm_plugin_zero.hijack import stat_loggers, worker_trace
+    from vllm_plugin_zero.metrics.patches import stat_loggers, worker_trace
 
     worker_trace.apply()
     if ours:
         stat_loggers.apply()
     # vLLM's own child processes have no use for `LLM`, and need not import it.
     if _is_main_process() or "vllm.entrypoints.llm" in sys.modules:
-        from vllm_plugin_zero.hijack import llm_metrics
+        from vllm_plugin_zero.metrics.patches import llm_metrics
 
         llm_metrics.apply()
 

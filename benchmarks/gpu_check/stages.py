@@ -70,7 +70,7 @@ def first_token(engines: Engines) -> Outcome:
     sampling = DEFAULT_SAMPLING[engines.config(FIRST).model_type]
     loads = {2: 4} if engines.tiny else {40: 200, 150: 600}
     figures = {
-        f"{rate} requests/s": arrivals.take_turns(pair, rate, count, 2, sampling, False)
+        f"{rate} requests/s": arrivals.compare(pair, rate, count, 2, sampling, False)
         for rate, count in loads.items()
     }
     lines = [

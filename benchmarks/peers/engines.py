@@ -1,16 +1,16 @@
-"""One engine that answers JSON lines: `engines.py KIND MODEL OPTIONS DESCRIPTOR`.
+"""Each engine behind one interface. It imports only what its own environment has.
 
-Each peer has an environment of its own, so this imports nothing of the project.
-Prompts stay cached from one call to the next, unless it asks for a cold start.
+Prompts stay cached from one call to the next, unless that asks for a cold start.
 """
 
-import json
-import os
-import sys
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+
+from vllm_plugin_zero.cli.engine_process import Mode, Started, Workload
 
 Tokens = list[list[int]]
 
@@ -112,16 +112,16 @@ class LlamaCpp:
             raise RuntimeError(f"llama_decode returned {status}")
 
 
-if __name__ == "__main__":
-    kind, model, options, descriptor = sys.argv[1:]
-    engine = globals()[kind](model, **json.loads(options))
-    replies = os.fdopen(int(descriptor), "w")
-    print("{}", file=replies, flush=True)
-    for line in sys.stdin:
-        call = json.loads(line)
-        if call.pop("cold"):
-            engine.forget()
-        start = time.perf_counter()
-        tokens = engine.generate(**call)
-        reply = {"seconds": time.perf_counter() - start, "tokens": tokens}
-        print(json.dumps(reply), file=replies, flush=True)
+@contextmanager
+def start(mode: Mode) -> Iterator[Started]:
+    yield globals()[mode.name](**mode.llm_kwargs), {}
+
+
+def timed(
+    engine: Any, workload: Workload, count: int, cold: bool
+) -> tuple[float, Tokens]:
+    if cold:
+        engine.forget()
+    began = time.perf_counter()
+    tokens = engine.generate(workload.prompts, count, workload.sampling)
+    return time.perf_counter() - began, tokens

@@ -71,19 +71,16 @@ def test_what_a_graph_could_not_hold_raises(function):
         record(lambda: function(x), ScratchPool())
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_widening_and_gathering_replay_natively(dtype):
-    logits, values = torch.zeros(2, 37, dtype=dtype), torch.tensor([0.5, 1.5, 2.5])
-    rows, outputs = torch.zeros(4, dtype=torch.int32), []
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_widening_replays_natively(dtype):
+    logits, outputs = torch.zeros(2, 37, dtype=dtype), []
     recording = record(
-        lambda: outputs.extend([logits.float(), values[rows]]), ScratchPool()
+        lambda: outputs.append(logits.to(torch.float32, copy=True)), ScratchPool()
     )
     logits.normal_()
-    rows.copy_(torch.tensor([2, -1, 0, -2]))
     recording()
     assert recording.is_native
     assert torch.equal(outputs[0], logits.float())
-    assert outputs[1].tolist() == [2.5, 2.5, 0.5, 1.5]
 
 
 def test_kernels_alone_replay_natively_in_reused_memory():

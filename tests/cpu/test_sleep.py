@@ -42,10 +42,10 @@ def wake_after(engine):
 
 
 def assert_bursts_to(engine, expected):
-    recordings = dict(engine.runner.executor.recordings.replays)
+    recordings = dict(engine.runner.executor.recordings.by_shape)
     assert engine.generate(PROMPTS, greedy(12)) == expected
     assert engine.stats["burst_tokens"] == 22
-    assert recordings.items() <= engine.runner.executor.recordings.replays.items()
+    assert recordings.items() <= engine.runner.executor.recordings.by_shape.items()
 
 
 def resident(tensors):

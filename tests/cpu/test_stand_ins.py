@@ -104,6 +104,7 @@ def test_kernels_in_a_running_engine(tmp_path, name, kernels):
         "speculative_config": config,
         "max_num_batched_tokens": 24,
         "max_num_seqs": 4,
+        "reasoning_config": {"reasoning_start_str": "aa", "reasoning_end_str": "bab"},
     }
     with Engine(model, on=False, **options) as engine, comparing(engine, compared):
         # Near-greedy answers to one prompt share their starts and then part.
@@ -123,7 +124,11 @@ def test_kernels_in_a_running_engine(tmp_path, name, kernels):
                 greedy(9, structured_outputs=grammar, min_tokens=7, ignore_eos=False),
             ]
             engine.generate(PROMPTS, params)
+            params = greedy(12, thinking_token_budget=2, logprob_token_ids=[3, 4])
+            engine.generate([[64, 64], [64, 64, 65, 64, 65]], params)
             kernels |= {
+                "_thinking_budget_kernel",
+                "_fill_logprob_token_ids_kernel",
                 "_bias_kernel",
                 "_bad_words_kernel",
                 "_apply_grammar_bitmask_kernel",

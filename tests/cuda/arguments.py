@@ -1,11 +1,16 @@
-"""Random arguments for the round's kernels, with padding and finished rows."""
+"""Random arguments for the stages' kernels, with padding and finished requests."""
 
 import torch
 
 from vllm_plugin_zero.executor import buffers
-from vllm_plugin_zero.executor.queries import Query, _stop_tables
+from vllm_plugin_zero.executor.queries import Query, stop_table
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.stages.grammar import RECENT
+from vllm_plugin_zero.stages.logprob_token_ids import NamedTokens
+from vllm_plugin_zero.stages.logprobs import ENTRY, LogprobBuffers
 
-ROWS, BATCH, LENGTH, VOCAB = 12, 9, 40, 4  # Few tokens, so that stops do match.
+ROWS, BATCH, LENGTH, VOCAB = 12, 9, 48, 4  # Few tokens, so that stops do match.
+LARGE_VOCAB = 4200  # More than one block, and no multiple of 32.
 
 
 def ints(low, high, *shape, dtype=torch.int32):
@@ -22,115 +27,153 @@ def rows_with_gaps():
     return rows
 
 
+def shape(width):
+    return RoundShape(BATCH, width - 1)
+
+
+def batch(width):
+    return buffers.Batch(
+        members=rows_with_gaps(),
+        rows=longs(0, 9, BATCH),
+        live_rows=rows_with_gaps(),
+        token_rows=longs(0, 9, BATCH * width),
+        token_steps=ints(0, 9, BATCH * width),
+        candidates=ints(-1, 3, BATCH * width),
+        num_rejected=ints(0, 9, BATCH),
+    )
+
+
+def requests(drafts):
+    total_len = ints(20, 38, ROWS)
+    return buffers.RequestTensors(
+        num_computed=total_len - 1,
+        total_len=total_len,
+        last_sampled=longs(1, 99, ROWS, 1),
+        token_ids=ints(0, VOCAB, ROWS, LENGTH),
+        draft_tokens=longs(-1, 5, ROWS, drafts),
+        token_counts=ints(0, 9, ROWS, VOCAB),
+        max_model_len=LENGTH,
+        num_drafts=drafts,
+        vocab_size=VOCAB,
+    )
+
+
+def verdict(width, vocab=VOCAB):
+    tokens = longs(0, vocab, BATCH, width + 1)
+    return buffers.Verdict(tokens, width + 1, ints(1, width + 1, BATCH))
+
+
+def results(width):
+    results = buffers.Results.allocate(BATCH, 3, width, "cpu")
+    results.data[:, [buffers.COUNT, buffers.ROUNDS]] = ints(0, 3, BATCH, 1)
+    return results
+
+
+def logits(width):
+    """With ties, and with one token that is nearly the only one left."""
+    values = torch.randn(BATCH * width, LARGE_VOCAB).bfloat16()
+    values[0, 3:] = -torch.inf
+    return buffers.Logits.of(values)
+
+
 def prepare(width):
     tokens = BATCH * width
-    return buffers.PrepareArgs(
-        members=rows_with_gaps(),
-        done=ints(0, 2, ROWS),
-        num_computed=ints(1, 30, ROWS),
-        last_sampled=longs(1, 99, ROWS, 1),
-        draft_tokens=longs(-1, 5, ROWS, width + 1),
-        draft_stride=width + 1,
-        rows=longs(0, 9, BATCH),
-        live_rows=longs(0, 9, BATCH),
-        token_rows=longs(0, 9, tokens),
-        candidates=ints(0, 9, tokens),
+    inputs = buffers.ModelInputs(
         input_ids=ints(0, 9, tokens),
         positions=longs(0, 9, tokens),
         is_padding=ints(0, 2, tokens).bool(),
         seq_lens=ints(0, 9, BATCH),
         query_start_loc=ints(1, 9, BATCH + 1),
-        width=width,
     )
+    limits = buffers.Limits(*(ints(0, 2, ROWS) for _ in buffers.Limits._fields))
+    return shape(width), batch(width), requests(width + 1), limits, inputs
 
 
 def commit(width):
-    total_len, history = ints(20, 30, ROWS), ints(0, VOCAB, ROWS, LENGTH)
-    live_rows, accepted = rows_with_gaps(), longs(0, VOCAB, BATCH, width + 1)
-    queries = []
+    members, state, accepted = batch(width), requests(width), verdict(width)
+    tables, first = [], members.live_rows[0]
     for row in range(ROWS):
         sequences = [ints(0, VOCAB, int(n)).tolist() for n in ints(2, 5, row % 4)]
-        if row == live_rows[0]:  # The longest sequence allowed, and a full table.
-            tail = history[row, : total_len[row]][-15:].tolist()
-            sequences = [[VOCAB]] * 15 + [[*tail, int(accepted[0, 0])]]
+        if row == first:  # The longest sequence allowed, and a full table.
+            tail = state.token_ids[row, : state.total_len[row]][-15:].tolist()
+            sequences = [[VOCAB]] * 15 + [[*tail, int(accepted.token_ids[0, 0])]]
         stop_ids = [VOCAB] * 15 + [0] if row % 3 == 0 else []
-        queries.append(Query("", row, 0, 0, stop_ids, sequences))
-    prompt_len = total_len - ints(1, 4, ROWS)
-    prompt_len[live_rows[0]] = 1
-    log_column = buffers.HEADER + 3 * width
-    results = torch.zeros(BATCH, log_column + 3 * buffers.LOG_WIDTH, dtype=torch.int32)
-    results[:, [buffers.COUNT, buffers.ROUNDS]] = ints(0, 3, BATCH, 1)
-    return buffers.CommitArgs(
-        live_rows=live_rows,
-        accepted=accepted,
-        accepted_stride=width + 1,
-        accepted_lens=ints(1, width + 1, BATCH),
-        num_rejected=ints(0, 9, BATCH),
-        candidates=ints(-1, 3, BATCH * width),
-        proposal_lens=ints(0, width + 2, ROWS),
-        stops=torch.from_numpy(_stop_tables(queries)),
+        query = Query("", row, 0, 0, stop_ids, sequences)
+        tables.append(torch.from_numpy(stop_table(query)))
+    prompt_len = state.total_len - ints(1, 4, ROWS)
+    prompt_len[first] = 1
+    limits = buffers.Limits(
+        stops=torch.stack(tables),
         prompt_len=prompt_len,
         min_length=prompt_len + ints(0, 5, ROWS),
-        length_limit=total_len + ints(1, 8, ROWS),
+        length_limit=state.total_len + ints(1, 8, ROWS),
         done=torch.zeros(ROWS, dtype=torch.int32),
-        num_computed=total_len - 1,
-        total_len=total_len,
-        last_sampled=longs(0, 9, ROWS, 1),
-        token_ids=history,
-        token_stride=LENGTH,
-        token_counts=ints(0, 9, ROWS, VOCAB),
-        vocab_size=VOCAB,
-        results=results,
-        result_stride=results.stride(0),
-        log_column=log_column,
-        width=width,
     )
+    proposed = ints(0, width + 2, ROWS)
+    return shape(width), members, accepted, proposed, state, limits, results(width)
 
 
 def publish(width):
-    return buffers.PublishArgs(
-        live_rows=rows_with_gaps(),
-        drafts=longs(0, 99, BATCH, width),
-        lens=ints(0, 2 * width, BATCH) if width % 2 else None,
-        draft_tokens=longs(0, 99, ROWS, width),
-        proposal_lens=ints(0, 9, ROWS),
-        proposed=int(ints(0, width + 1)),
-        num_drafts=width,
-    )
+    lens = ints(0, 2 * width, BATCH) if width % 2 else None
+    drafts, count = longs(0, 99, BATCH, width), int(ints(0, width + 1))
+    return rows_with_gaps(), drafts, lens, count, requests(width), ints(0, 9, ROWS)
 
 
 def measure_ngram(width):
-    return buffers.NgramArgs(
-        live_rows=rows_with_gaps(),
-        scores=longs(-200, 200, BATCH, width).clamp(min=0),
-        total_len=ints(50, 60, ROWS),
-        lens=ints(0, 9, BATCH),
-        num_scores=width,
-        radix=LENGTH + 1,
-    )
+    scores, total_len = longs(-200, 200, BATCH, width).clamp(min=0), ints(50, 60, ROWS)
+    return rows_with_gaps(), scores, total_len, ints(0, 9, BATCH), width, LENGTH + 1
 
 
 def keep_logprobs(width):
-    columns, tokens = 21, BATCH * width
-    kept_words = ints(0, 9, BATCH, 3 * width, 2 * columns + 1)
-    return buffers.LogprobArgs(
-        live_rows=rows_with_gaps(),
-        accepted_lens=ints(1, width + 1, BATCH),
-        token_ids=longs(0, 99, tokens, columns),
-        values=torch.randn(tokens, columns),
-        ranks=longs(1, 99, tokens),
-        results=ints(0, 2 * width, BATCH, 7),
-        result_stride=7,
-        kept_words=kept_words,
-        kept_floats=torch.randn(kept_words.shape),
-        kept_stride=kept_words.stride(0),
-        columns=columns,
-        width=width,
+    words = ints(0, 9, BATCH, 3 * width, ENTRY)
+    kept = LogprobBuffers(
+        alternatives=torch.tensor([-1, 0, 1, 20], dtype=torch.int32)[longs(0, 4, ROWS)],
+        normalisers=torch.randn(BATCH * width),
+        words=words,
+        floats=torch.randn(words.shape),
+        most_tokens=3 * width,
+        normalise=int(width != 2),
     )
+    chosen = verdict(width, LARGE_VOCAB)
+    return shape(width), batch(width), logits(width), chosen, results(width), kept
 
 
+def keep_named(width):
+    values = torch.randn(BATCH, 3 * width, 8)
+    ids = ints(0, LARGE_VOCAB, ROWS, 8)
+    named = NamedTokens(ints(0, 9, ROWS), ids, values, 8, 3 * width)
+    scores = logits(width), torch.randn(BATCH * width)
+    return shape(width), batch(width), *scores, verdict(width), results(width), named
+
+
+def mask_logits(width):
+    masks = ints(-(2**31), 2**31, 5, (LARGE_VOCAB + 31) // 32)
+    masks[:, 1], masks[:, 2], masks[0, -1] = 0, -1, 0
+    return logits(width), ints(-1, 5, BATCH * width), masks
+
+
+def report_progress(width):
+    progress = ints(0, 9, BATCH, RECENT + width)
+    return torch.randperm(ROWS)[:BATCH], requests(width - 1), progress
+
+
+def replace_drafts(width):
+    drafts, lens = longs(0, 99, BATCH, width), ints(0, width + 1, BATCH)
+    return torch.randperm(ROWS)[:BATCH], drafts, lens, requests(width), ints(0, 9, ROWS)
+
+
+# By module and function.
 KERNELS = {
-    make.__name__: make
-    for make in (prepare, commit, publish, measure_ngram, keep_logprobs)
+    (module, make.__name__): make
+    for module, makers in {
+        "prepare": [prepare],
+        "commit": [commit],
+        "drafter": [publish],
+        "ngram": [measure_ngram],
+        "logprobs": [keep_logprobs],
+        "logprob_token_ids": [keep_named],
+        "grammar": [mask_logits, report_progress, replace_drafts],
+    }.items()
+    for make in makers
 }
-WIDTHS = [1, 2, 5, 8]
+WIDTHS = [1, 2, 5]

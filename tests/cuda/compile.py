@@ -4,51 +4,38 @@ import json
 import re
 import subprocess
 import tempfile
+from importlib import import_module
+from unittest.mock import patch
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
+from triton.compiler import ASTSource, make_backend
+from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from tests.cuda.arguments import BATCH, KERNELS, WIDTHS
-from vllm_plugin_zero.cuda import kernels
-
-
-def launch_arguments(name, width):
-    """The kernel, and what its launcher passes to it."""
-    attribute, seen = f"_{name}_kernel", {}
-    kernel = getattr(kernels, attribute)
-
-    def capture(*args, **kwargs):
-        seen.update(zip(kernel.arg_names, args, strict=False), **kwargs)
-
-    setattr(kernels, attribute, {(BATCH,): capture})
-    getattr(kernels, name)(BATCH, KERNELS[name](width))
-    setattr(kernels, attribute, kernel)
-    return kernel, seen
+from tests.cuda.arguments import KERNELS, WIDTHS
 
 
-def resources(kernel, arguments, capability):
-    constants = {
-        p.name: arguments[p.name]
-        for p in kernel.params
-        if p.is_constexpr or arguments[p.name] is None
-    }
-    signature = {
-        name: "constexpr" if name in constants else mangle_type(arguments[name])
-        for name in kernel.arg_names
-    }
-    aligned = {
-        (index,): [["tt.divisibility", 16]]
-        for index, name in enumerate(kernel.arg_names)
-        if torch.is_tensor(arguments[name])
-    }
-    compiled = triton.compile(
-        ASTSource(kernel, signature, constants, aligned),
-        target=GPUTarget("cuda", capability, 32),
-        options={"num_warps": arguments["num_warps"]},
+def launches(module, name, width):
+    """The kernels that a launcher starts, with their arguments."""
+    seen = []
+
+    def capture(kernel, *args, grid, warmup, **kwargs):
+        seen.append((kernel, args, kwargs))
+
+    launcher = getattr(
+        import_module(f"vllm_plugin_zero.cuda.stage_kernels.{module}"), name
     )
+    with patch.object(JITFunction, "run", capture):
+        launcher(*KERNELS[module, name](width))
+    return seen
+
+
+def resources(kernel, args, kwargs, capability):
+    target = GPUTarget("cuda", capability, 32)
+    backend = make_backend(target)
+    bind = create_function_from_signature(kernel.signature, kernel.params, backend)
+    options, *source = kernel._pack_args(backend, kwargs, *bind(*args, **kwargs))
+    compiled = triton.compile(ASTSource(kernel, *source), target, vars(options))
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(compiled.asm["cubin"])
         cubin.flush()
@@ -61,9 +48,10 @@ def resources(kernel, arguments, capability):
 
 if __name__ == "__main__":
     usage = {
-        f"{name}[{width}] sm_{sm}": resources(*launch_arguments(name, width), sm)
-        for name in KERNELS
-        for width in WIDTHS
+        f"{launch[0].__name__}[{width}] sm_{sm}": resources(*launch, sm)
+        for module, name in KERNELS
+        for width in (WIDTHS[0], WIDTHS[-1])
+        for launch in launches(module, name, width)
         for sm in (80, 90, 100)
     }
     print(json.dumps(usage))

@@ -36,7 +36,7 @@ def test_these_are_the_defaults_on_our_platform(engine):
 
 
 def test_rounds_follow_vllms_capture_sizes(engine):
-    recorded = {shape.rows for shape in engine.runner.executor.recordings.replays}
+    recorded = {shape.batch_size for shape in engine.runner.executor.recordings.by_shape}
     graphs = engine.runner.cudagraph_manager.graphs
     assert recorded == {graph.num_reqs for graph in graphs} == {1, 2, 4}
 
@@ -82,7 +82,7 @@ def test_all_work_is_on_the_dedicated_stream(engine):
     assert engine.runner.main_stream.cuda_stream == stream.cuda_stream
 
 
-def test_a_round_is_one_graph_launch_and_a_burst_never_synchronises(engine):
+def test_a_round_is_two_graph_launches_and_a_burst_never_synchronises(engine):
     executor, launches = engine.runner.executor, []
     launch, replay = executor.launch, torch.cuda.CUDAGraph.replay
 
@@ -98,7 +98,7 @@ def test_a_round_is_one_graph_launch_and_a_burst_never_synchronises(engine):
 
     with patch.object(executor, "launch", strict_launch):
         engine.generate(PROMPTS, greedy(20, temperature=0.8, top_k=9, top_p=0.9))
-    assert sum(launches) == engine.stats["rounds"] == 19
+    assert sum(launches) / 2 == engine.stats["rounds"] == 19
 
 
 @pytest.mark.parametrize(("host_ms", "rounds"), [(0.1, 1), (2.0, 3), (50.0, 10)])

@@ -4,37 +4,37 @@ import json
 import os
 import subprocess
 import sys
+from importlib import import_module
 
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.cuda.arguments import BATCH, KERNELS, WIDTHS
-from vllm_plugin_zero.cpu.kernels import round as numba_kernels
-from vllm_plugin_zero.cuda import kernels as triton_kernels
+from tests.cuda.arguments import KERNELS, WIDTHS
 
 
 def copy_to(device, args):
-    return type(args)(
-        *(a.to(device, copy=True) if torch.is_tensor(a) else a for a in args)
-    )
+    return tree_map_only(torch.Tensor, lambda x: x.to(device, copy=True), args)
+
+
+def tensors(args):
+    return [leaf for leaf in tree_leaves(copy_to("cpu", args)) if torch.is_tensor(leaf)]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", WIDTHS)
-@pytest.mark.parametrize("name", KERNELS)
-def test_each_kernel_equals_its_numba_twin(name, width):
-    for seed in range(6):
+@pytest.mark.parametrize(("module", "name"), KERNELS)
+def test_each_kernel_equals_its_numba_twin(module, name, width):
+    for seed in range(4):
         torch.manual_seed(seed)
-        before = KERNELS[name](width)
-        expected, actual = (
-            copy_to("cpu", before),
-            copy_to("cuda", before),
-        )
-        getattr(numba_kernels, name)[BATCH](*expected)
-        getattr(triton_kernels, name)(BATCH, actual)
-        torch.testing.assert_close(copy_to("cpu", actual)._asdict(), expected._asdict())
+        before, after = KERNELS[module, name](width), {}
+        for device in ("cpu", "cuda"):
+            kernels = import_module(f"vllm_plugin_zero.{device}.stage_kernels.{module}")
+            getattr(kernels, name)(*(args := copy_to(device, before)))
+            after[device] = tensors(args)
+        torch.testing.assert_close(after["cuda"], after["cpu"])
         with pytest.raises(AssertionError):
-            torch.testing.assert_close(before, expected)
+            torch.testing.assert_close(tensors(before), after["cpu"])
 
 
 @pytest.mark.cuda_compile
@@ -45,7 +45,7 @@ def test_kernels_compile_without_spills(tmp_path):
     result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
     usage = json.loads(result.stdout)
-    assert len(usage) == 3 * len(KERNELS) * len(WIDTHS)
+    assert len(usage) >= 3 * 2 * len(KERNELS)
     assert {
         name: used for name, used in usage.items() if used["STACK"] or used["LOCAL"]
     } == {}

@@ -12,8 +12,8 @@ from tests.cuda.engines import PROMPTS, UNCOMPILED, cuda_engine
 from tests.cuda.forks import in_a_fork
 from tests.engines import greedy
 from vllm_plugin_zero.cuda.device import CudaDevice
-from vllm_plugin_zero.engine import sampling
 from vllm_plugin_zero.executor.burst import HostSlot
+from vllm_plugin_zero.stages import sample
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mock_gpu]
 # The first request leaves early, so the batch changes between queued bursts.
@@ -63,15 +63,14 @@ def decode_late(engine, change):
 
 def recorded_with(engine, draw):
     """Put `draw(the real one, its arguments)` into the recorded rounds."""
-    real, executor = sampling.gumbel_sample, engine.runner.executor
-    executor.context.follow_prefill()
+    real, executor = sample.gumbel_sample, engine.runner.executor
     with (
-        patch.object(sampling, "gumbel_sample", lambda *a, **k: draw(real, list(a), k)),
+        patch.object(sample, "gumbel_sample", lambda *a, **k: draw(real, list(a), k)),
         torch.inference_mode(),
         executor.device.recording(),
     ):
-        for shape in list(executor.recordings.replays):
-            executor.recordings.record(shape)
+        for shape in list(executor.recordings.by_shape):
+            executor.recordings.record([shape])
     return nullcontext()
 
 
@@ -102,8 +101,8 @@ def stale_address(engine):
 def event_before_the_copy(engine):
     submit = CudaDevice.submit
 
-    def early(device, work, follows):
-        wait = submit(device, lambda: None, follows)
+    def early(device, work, follows, waits):
+        wait = submit(device, lambda: None, follows, waits)
         work()
         return wait
 

@@ -5,6 +5,7 @@ from vllm import SamplingParams
 
 from tests.engines import Answer
 from tests.models import VOCAB, random_prompts
+from tests.structures import structured
 
 _TEXTS = random_prompts([100] * 3, seed=11)
 _LETTERS = "abcdefghijklmnopqrstuvwxyz"
@@ -17,6 +18,7 @@ def _ids(rng, most):
 # Each draws the arguments for one option.
 OPTIONS = {
     "logprobs": lambda rng: {"logprobs": rng.choice([0, 1, 5, 20])},
+    "logprob_token_ids": lambda rng: {"logprob_token_ids": _ids(rng, 40)},
     "prompt_logprobs": lambda rng: {"prompt_logprobs": rng.randint(0, 2)},
     "repetition_penalty": lambda rng: {"repetition_penalty": rng.uniform(1.2, 2)},
     "frequency_penalty": lambda rng: {"frequency_penalty": rng.uniform(-2, -0.5)},
@@ -31,6 +33,7 @@ OPTIONS = {
     },
     "allowed_token_ids": lambda rng: {"allowed_token_ids": [0, *_ids(rng, 40)]},
     "bad_words": lambda rng: {"bad_words": [*rng.sample(_LETTERS, 20), "AB", "123"]},
+    "structured_outputs": lambda rng: structured(rng.choice(["json", "regex", "choice"])),
     "n": lambda rng: {"n": rng.randint(2, 3), "temperature": 0.9},
     "stop": lambda rng: {"stop": rng.sample(_LETTERS, 4)},
     "stop_token_ids": lambda rng: {"stop_token_ids": _ids(rng, 12)},
@@ -44,6 +47,8 @@ def random_request(rng, names):
     options = {"temperature": 0, "seed": rng.randrange(1 << 30)}
     for name in names:
         options |= OPTIONS[name](rng)
+    if "logprob_token_ids" in options:
+        options["logprobs"] = None
     prompt = rng.choice(_TEXTS)[: rng.randint(1, 100)]
     return prompt, SamplingParams(max_tokens=rng.randint(12, 40), **options)
 
@@ -58,7 +63,10 @@ def assert_same_output(ours, theirs, context):
 def _assert_same_logprobs(ours, theirs, context):
     assert (ours is None) == (theirs is None), context
     for a, b in zip(ours or (), theirs or (), strict=True):
-        a, b = a or {}, b or {}  # A prompt's first token has none.
+        # A prompt's first token has none, and impossible tokens come in any order.
+        a, b = (
+            {t: v for t, v in (x or {}).items() if v.logprob > -np.inf} for x in (a, b)
+        )
         assert {t: v.rank for t, v in a.items()} == {t: v.rank for t, v in b.items()}, (
             context
         )

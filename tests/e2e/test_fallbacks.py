@@ -12,9 +12,9 @@ PROMPTS = random_prompts([4, 9])
 
 
 def test_bursts_resume_after_a_stock_only_request(zero, stock):
-    params = [greedy(5, logprob_token_ids=[7]), greedy(30)]
+    params = [greedy(5, logprobs=21), greedy(30)]
     assert zero.generate(PROMPTS, params) == stock.generate(PROMPTS, params)
-    assert zero.stats["fallbacks"] == {"logprob_token_ids": 4}
+    assert zero.stats["fallbacks"] == {"more than 20 logprobs": 4}
     assert zero.stats["burst_tokens"] == 25
 
 

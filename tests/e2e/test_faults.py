@@ -27,8 +27,9 @@ def test_an_error_fails_the_engine_with_its_cause(llama, place, no_thread):
         engine.generate(PROMPTS, greedy(20))
         executor = engine.runner.executor
         if place == "replay":
-            replays = executor.recordings.replays
-            fault = patch.dict(replays, dict.fromkeys(replays, fail))
+            known = executor.recordings.by_shape
+            failing = {shape: r._replace(replay=fail) for shape, r in known.items()}
+            fault = patch.dict(known, failing)
         else:
             fault = patch.object(executor.queries, "update", fail)
         with fault, pytest.raises(Fault, match="the cause"):

@@ -13,7 +13,6 @@ from vllm.distributed import destroy_model_parallel
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.ray.ray_env import get_env_vars_to_copy
-from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.server import serve
 from tests import mock_gpu, models
@@ -42,11 +41,6 @@ RAY_ON_LOOPBACK = {
 }
 REQUESTS = {
     "More than 20 logprobs": {"logprobs": 21},
-    "`logprob_token_ids`": {"logprob_token_ids": [7]},
-    "Structured output": {
-        "structured_outputs": StructuredOutputsParams(regex="[a-f]{9}"),
-        "ignore_eos": False,
-    },
 }
 
 

@@ -23,7 +23,7 @@ def test_each_option_stays_in_the_burst(zero, stock, name):
         assert_same_output(ours, theirs, name)
     assert zero.stats["fallbacks"] == {}
     assert zero.stats["burst_tokens"] > 0
-    if "logprobs" not in name:  # The option must have had an effect to compare.
+    if "logprob" not in name:  # The option must have had an effect to compare.
         plain = [greedy(p.max_tokens, ignore_eos=False) for p in params]
         answers = [Answer.of(output.outputs[0]) for output in expected]
         assert stock.generate(prompts, plain) != answers

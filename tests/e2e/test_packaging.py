@@ -13,10 +13,9 @@ import sys, triton.language, transformers, vllm_plugin_zero
 from vllm import LLM, SamplingParams
 
 assert vllm_plugin_zero.__file__.startswith(sys.argv[2]), vllm_plugin_zero.__file__
-# The second engine's options need Triton's interpreter.
-for options in ({}, {"logprob_token_ids": [5]}):
-    llm = LLM(sys.argv[1], max_num_seqs=4, gpu_memory_utilization=0.2)
-    llm.generate("hello", SamplingParams(max_tokens=9, ignore_eos=True, **options))
+# The second engine's sampler needs Triton's interpreter.
+for options in ({}, {"use_fp64_gumbel": True, "enforce_eager": True}):
+    llm = LLM(sys.argv[1], max_num_seqs=4, gpu_memory_utilization=0.2, **options)
     llm.generate("hello", SamplingParams(max_tokens=9, ignore_eos=True))
     [stats] = llm.collective_rpc("zero_stats")
     assert stats["burst_tokens"] >= 8, stats

@@ -18,7 +18,7 @@ def scenarios(temperatures):
         seed=st.integers(0, 9),
         stop_token_ids=st.lists(st.integers(3, 255), max_size=6),
         # This one forces stock steps, so that the two kinds alternate.
-        logprob_token_ids=st.sampled_from([None] * 11 + [[5]]),
+        logprobs=st.sampled_from([None] * 11 + [21]),
     )
     prefixes = st.builds(lambda t, n: t[:n], st.sampled_from(_TEXTS), st.integers(1, 110))
     request = st.fixed_dictionaries(

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from tests.e2e import traffic
 from tests.engines import Engine, greedy
 from tests.models import random_prompts
-from vllm_plugin_zero.engine.messages import BurstPlan, get_plan
+from vllm_plugin_zero.engine.messages import get_plan
 
 
 @pytest.fixture(scope="module", params=["async", "sync"])
@@ -30,7 +30,7 @@ def planned_rounds(engine, prompts, params):
 
     def spy(*args):
         step = schedule(*args)
-        if isinstance(plan := get_plan(step), BurstPlan):
+        if (plan := get_plan(step)).rounds:
             plans.append((plan.rounds, bool(engine.scheduler.waiting)))
         return step
 
@@ -110,7 +110,7 @@ def test_a_prefill_holds_back_no_finished_tokens(cramped):
     def spy(*args):
         in_flight = len(cramped.core.batch_queue or ())
         step = schedule(*args)
-        if step.num_scheduled_tokens and get_plan(step) is None:
+        if step.num_scheduled_tokens and not get_plan(step).rounds:
             held.append(in_flight)
         return step
 

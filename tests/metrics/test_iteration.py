@@ -2,8 +2,9 @@
 
 import pytest
 
+from vllm_plugin_zero.engine.work import Row
 from vllm_plugin_zero.metrics.iteration import Setting, summarize
-from vllm_plugin_zero.metrics.steps import Call, Row, Step, sequence_id
+from vllm_plugin_zero.metrics.steps import Call, Step, sequence_id
 
 
 def step(launched, done, device, *rows, blocks=1, replayed=True):

@@ -4,8 +4,7 @@ import transformers
 from torch.utils.flop_counter import FlopCounterMode
 from vllm.v1.metrics.perf import ModelMetrics
 
-from vllm_plugin_zero.metrics.steps import Row
-from vllm_plugin_zero.metrics.work import step_work
+from vllm_plugin_zero.engine.work import Row, step_work
 
 
 @pytest.fixture(scope="module")

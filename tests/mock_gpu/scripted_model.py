@@ -83,7 +83,8 @@ def launch(executor, original, request_ids, rounds, drafts):
 
 def collect(executor, original, wait, slot, *args):
     drafts, accepted, counts, live, final = bursts.popleft()
-    results, log_column = slot.results.numpy()[: len(counts)], executor.round.log_column
+    results = slot.results.numpy()[: len(counts)]
+    log_column = executor.round.workspace.results.log_column
     results[:] = 0
     results[:, buffers.COUNT], results[:, buffers.ROUNDS] = counts, live.sum(1)
     write_tokens(results[:, buffers.HEADER : log_column], counts, final)

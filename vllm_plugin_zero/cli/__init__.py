@@ -4,10 +4,10 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from vllm_plugin_zero.cli import bench, doctor
-
 
 def main(argv: Sequence[str] | None = None) -> int:
+    from vllm_plugin_zero.cli import bench, doctor  # Not needed in an engine's process.
+
     parser = argparse.ArgumentParser(prog="vllm-zero", description=__doc__)
     commands = parser.add_subparsers(required=True)
     bench.add_parser(commands)

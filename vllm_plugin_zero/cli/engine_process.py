@@ -2,20 +2,22 @@
 
 import multiprocessing
 import os
+import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 
 T = TypeVar("T")
+# An engine, and facts about it.
+Started = tuple[Any, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,29 @@ class Run:
 
 
 class EngineProcess:
-    def __init__(self, mode: Mode, log: Path | None = None) -> None:
-        """The engine's output is kept in `log`, if one is given."""
+    def __init__(
+        self,
+        mode: Mode,
+        log: Path | None = None,
+        start: Callable[[Mode], AbstractContextManager[Started]] | None = None,
+        python: Path | str = sys.executable,
+    ) -> None:
+        """The engine is vLLM's, unless `start` makes another. `log` keeps its output."""
         self.mode = mode
         self._log = log.open("wb") if log else tempfile.NamedTemporaryFile()  # noqa: SIM115
-        context = multiprocessing.get_context("spawn")
-        self._pipe, theirs = context.Pipe()
-        self._process = context.Process(
-            target=_serve, args=(mode, theirs, self._log.name)
+        self._pipe, theirs = multiprocessing.Pipe()
+        host, descriptor = Path(__file__).with_name("engine_host.py"), theirs.fileno()
+        self._process = subprocess.Popen(
+            [python, "-P", host, str(descriptor)],
+            env=os.environ | dict(mode.env),
+            stdout=self._log,
+            stderr=self._log,
+            pass_fds=[descriptor],
         )
-        self._process.start()
         theirs.close()
+        # Where it finds the functions that it is sent.
+        self._pipe.send([str(Path(__file__).parents[2]), sys.path[0]])
+        self._pipe.send((start or _start_vllm, mode))
 
     @cached_property
     def facts(self) -> dict[str, Any]:
@@ -90,7 +104,8 @@ class EngineProcess:
         family = self._family()
         with suppress(OSError):
             self._pipe.send(None)
-        self._process.join(patience)
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(patience)
         for process in family:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
@@ -98,7 +113,7 @@ class EngineProcess:
 
     def _family(self) -> list[psutil.Process]:
         with suppress(psutil.NoSuchProcess):
-            if self._process.is_alive():
+            if self._process.poll() is None:
                 parent = psutil.Process(self._process.pid)
                 return [parent, *parent.children(recursive=True)]
         return []
@@ -106,7 +121,7 @@ class EngineProcess:
     def _receive(self) -> Any:
         try:
             return self._pipe.recv()
-        except EOFError:
+        except (EOFError, ConnectionError):
             lines = Path(self._log.name).read_text(errors="replace").splitlines()
             self.close()
             errors = [s for s in lines if "Error: " in s and "WARNING" not in s][:3]
@@ -116,12 +131,8 @@ class EngineProcess:
             ) from None
 
 
-def _serve(mode: Mode, pipe: Connection, log: str) -> None:
-    with open(log, "a") as file:
-        for stream in (sys.stdout, sys.stderr):
-            os.dup2(file.fileno(), stream.fileno())
-    os.environ.update(mode.env)
-    multiprocessing.set_start_method("fork", force=True)  # As in a script of its own.
+@contextmanager
+def _start_vllm(mode: Mode) -> Iterator[Started]:
     start = time.perf_counter()
     from vllm import LLM, EngineArgs
     from vllm.platforms import current_platform
@@ -133,16 +144,13 @@ def _serve(mode: Mode, pipe: Connection, log: str) -> None:
         parser.set_defaults(disable_log_stats=True, **kwargs)
         kwargs = vars(EngineArgs.from_cli_args(parser.parse_args(list(mode.flags))))
     llm = LLM(**kwargs)
-    pipe.send(
-        {
-            "device_type": current_platform.device_type,
-            "device": current_platform.get_device_name(),
-            "import_seconds": imported - start,
-            "start_up_seconds": time.perf_counter() - imported,
-        }
-    )
-    for function, args in iter(pipe.recv, None):
-        pipe.send(function(llm, *args))
+    facts = {
+        "device_type": current_platform.device_type,
+        "device": current_platform.get_device_name(),
+        "import_seconds": imported - start,
+        "start_up_seconds": time.perf_counter() - imported,
+    }
+    yield llm, facts
     llm.llm_engine.engine_core.shutdown()
 
 

@@ -4,19 +4,21 @@ import json
 import os
 import random
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.metadata import version
-from itertools import product
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, TypeVar
 
+from tabulate import tabulate
 from tqdm import tqdm
 
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode, Run, Workload
 
+T = TypeVar("T")
 FORMAT_VERSION = 1
 # Of the modes of `off_and_on`.
 MEANINGS = {
@@ -41,6 +43,24 @@ def random_workload(batch: int, input_len: int, output_len: int, vocab: int) -> 
     return Workload(f"batch {batch}", prompts, output_len)
 
 
+def take_turns(
+    contestants: Mapping[str, Callable[[int], T]],
+    repeats: int,
+    between: Callable[[], None] | None = None,
+) -> dict[str, list[T]]:
+    """Run each contestant in turn, so that a machine's drift hits all alike.
+
+    Each is told the turn's number. Turn 0 only warms up. `between` precedes each turn.
+    """
+    results: dict[str, list[T]] = {name: [] for name in contestants}
+    for turn in tqdm(range(repeats + 1), unit="turn", leave=False):
+        if between is not None:
+            between()
+        for name, run in contestants.items():
+            results[name].append(run(turn))
+    return {name: runs[1:] for name, runs in results.items()}
+
+
 @dataclass
 class Comparison:
     """Runs by workload and mode, and facts by mode. The first mode is the baseline."""
@@ -57,13 +77,10 @@ class Comparison:
     ) -> None:
         """Add `repeats` runs of each workload on each engine, after one to warm up."""
         self.facts |= {engine.mode.name: engine.facts for engine in engines}
-        turns = list(product(workloads, range(repeats + 1), engines))
-        for workload, repeat, engine in tqdm(turns, unit="run"):
-            if between is not None and engine is engines[0]:
-                between()
-            run, by_mode = engine.run(workload), self.runs.setdefault(workload.name, {})
-            if repeat:
-                by_mode.setdefault(engine.mode.name, []).append(run)
+        for workload in workloads:
+            contestants = {e.mode.name: partial(_run, e, workload) for e in engines}
+            runs = take_turns(contestants, repeats, between)
+            self.runs.setdefault(workload.name, {}).update(runs)
         for engine in engines:
             engine.facts["resident_bytes"] = engine.resident_bytes()
 
@@ -96,17 +113,22 @@ class Comparison:
         return rows
 
     def table(self) -> str:
-        lines = [
-            f"{'workload':<18}{'mode':<14}{'ms/token':>10}{'tokens/s':>11}"
-            f"{'speed-up':>10}{'range':>16}{'same tokens':>13}"
+        rows = [
+            {
+                "workload": row["workload"],
+                "mode": row["mode"],
+                "ms/token": f"{row['ms_per_token']:.3f}",
+                "tokens/s": f"{row['tokens_per_second']:.1f}",
+                "speed-up": f"{row['speedup']:.2f}x",
+                "range": "{:.2f}-{:.2f}".format(*row["speedup_range"]),
+                "same tokens": f"{row['same_tokens']:.0%}",
+            }
+            for row in self.results()
         ]
-        for row in self.results():
-            spread = "{:.2f}-{:.2f}".format(*row["speedup_range"])
-            lines.append(
-                f"{row['workload']:<18}{row['mode']:<14}{row['ms_per_token']:>10.3f}"
-                f"{row['tokens_per_second']:>11.1f}{row['speedup']:>9.2f}x{spread:>16}"
-                f"{row['same_tokens']:>13.0%}"
-            )
+        alignment = ["left"] * 2 + ["right"] * 5
+        lines = [
+            tabulate(rows, "keys", "plain", colalign=alignment, disable_numparse=True)
+        ]
         if any("control" in by_mode for by_mode in self.runs.values()):
             lines.append(f"\ncontrol: {MEANINGS['control']}.")
         return "\n".join(lines)
@@ -122,6 +144,10 @@ class Comparison:
 
     def save(self, path: str | os.PathLike[str], **settings: Any) -> None:
         Path(path).write_text(json.dumps(self.document(**settings), indent=2) + "\n")
+
+
+def _run(engine: EngineProcess, workload: Workload, turn: int) -> Run:
+    return engine.run(workload)
 
 
 def compare(

@@ -1,24 +1,20 @@
 """The CPU as the executor sees it."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from importlib import import_module
+from types import ModuleType
 
 import torch
 
 from vllm_plugin_zero.cpu import recorder
-from vllm_plugin_zero.cpu.kernels import round as kernels
+from vllm_plugin_zero.cpu.kernels.launch import kernel
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer
 from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
-from vllm_plugin_zero.executor.buffers import (
-    CommitArgs,
-    LogprobArgs,
-    NgramArgs,
-    PrepareArgs,
-    PublishArgs,
-)
-from vllm_plugin_zero.executor.device import Replay, Timing, Wait, zero_overhead_stream
+from vllm_plugin_zero.executor import zero_overhead_stream
+from vllm_plugin_zero.executor.device import Graph, Replay, Timing, Wait
 
 
 class CpuDevice:
@@ -30,24 +26,39 @@ class CpuDevice:
         self._stream = zero_overhead_stream(self.torch_device) if threaded else None
         self._pool = ScratchPool()
         self._last_end = 0.0
-        # Whether a request is still unfinished after the latest commit.
+        # Whether a request is still unfinished after the latest round.
         self._go_on = torch.zeros(1, dtype=torch.int64)
+
+    def kernels(self, stage: str) -> ModuleType:
+        return import_module(f"{__package__}.stage_kernels.{stage}")
 
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty_like(like)
 
-    def recording(self) -> AbstractContextManager[Any]:
+    def recording(self) -> AbstractContextManager[object]:
         return nullcontext()
 
-    def record(self, function: Callable[[], None]) -> Replay:
-        return partial(recorder.record(function, self._pool), go_on=self._go_on)
+    def record(self, function: Callable[[], None]) -> recorder.Recording:
+        return recorder.record(function, self._pool)
 
-    def submit(self, work: Callable[[], object], follows: bool) -> Wait:
+    def loop(
+        self, graphs: Sequence[Graph], members: torch.Tensor, done: torch.Tensor
+    ) -> Replay:
+        """One recording of them all, so that a whole burst can be one native call."""
+        check = partial(_any_unfinished[len(members)], self._go_on, members, done)
+        joined = recorder.Recording()
+        for graph in (*graphs, self.record(check)):
+            if isinstance(graph, recorder.Recording):
+                joined.extend(graph)
+            else:
+                joined.steps.append(graph)
+        return partial(joined, go_on=self._go_on)
+
+    def submit(self, work: Callable[[], object], follows: bool, waits: bool) -> Wait:
         def timed() -> Timing:
             start = time.perf_counter()
             idle = start - self._last_end if follows else 0.0
-            with torch.inference_mode():
-                work()
+            work()
             self._last_end = time.perf_counter()
             return Timing(self._last_end - start, idle)
 
@@ -56,8 +67,11 @@ class CpuDevice:
         timing = timed()
         return lambda: timing
 
+    def mark(self) -> Callable[[], object]:
+        return lambda: None  # A launch returns when its kernel has run.
+
     def known_done(self, members: torch.Tensor, done: torch.Tensor) -> bool:
-        kernels.any_unfinished[len(members)](self._go_on, members, done)
+        _any_unfinished[len(members)](self._go_on, members, done)
         return not self._go_on.item()
 
     def fence(self) -> None:
@@ -68,18 +82,12 @@ class CpuDevice:
     def bind_thread(self) -> None:
         pass
 
-    def prepare(self, rows: int, args: PrepareArgs) -> None:
-        kernels.prepare[rows](*args)
 
-    def commit(self, rows: int, args: CommitArgs) -> None:
-        kernels.commit[rows](*args)
-        kernels.any_unfinished[rows](self._go_on, args.live_rows, args.done)
-
-    def publish(self, rows: int, args: PublishArgs) -> None:
-        kernels.publish[rows](*args)
-
-    def measure_ngram(self, rows: int, args: NgramArgs) -> None:
-        kernels.measure_ngram[rows](*args)
-
-    def keep_logprobs(self, rows: int, args: LogprobArgs) -> None:
-        kernels.keep_logprobs[rows](*args)
+@kernel
+def _any_unfinished(
+    start: int, stop: int, answer: Pointer, rows: Pointer, done: Pointer
+) -> None:
+    answer[0] = 0
+    for i in range(start, stop):
+        if rows[i] >= 0 and not done[rows[i]]:
+            answer[0] = 1

@@ -8,7 +8,7 @@ from vllm.model_executor.layers.activation import NewGELU, QuickGELU, SiluAndMul
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_plugin_zero.cpu.kernels import pointwise
-from vllm_plugin_zero.hijack import cpu_linear, cpu_norm, cpu_rotary
+from vllm_plugin_zero.cpu.patches import linear, norm, rotary
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -45,6 +45,6 @@ def install() -> None:
     NewGELU.register_oot(CpuNewGELU)
     QuickGELU.register_oot(CpuQuickGELU)
     VocabParallelEmbedding.register_oot(CpuEmbedding)
-    cpu_linear.apply()
-    cpu_norm.apply()
-    cpu_rotary.apply()
+    linear.apply()
+    norm.apply()
+    rotary.apply()

@@ -15,12 +15,13 @@ if TYPE_CHECKING:
 class ZeroCpuPlatform(CpuPlatform):
     # For the helpers that vLLM always compiles. Inductor would need a C++ compiler.
     simple_compile_backend = "eager"
+    steps_block_host = True
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm_plugin_zero.hijack import cpu_prefill_budget
+        from vllm_plugin_zero.cpu.patches import prefill_budget
 
-        cpu_prefill_budget.apply()
+        prefill_budget.apply()
 
     def is_sleep_mode_available(self) -> bool:
         return True

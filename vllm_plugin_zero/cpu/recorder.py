@@ -56,6 +56,21 @@ class Recording:
         """Whether a replay needs no Python at all."""
         return len(self.steps) == 1 and isinstance(self.steps[0], _NativeRun)
 
+    def add_calls(self, calls: bytes, divided: bool) -> None:
+        if not self.steps or not isinstance(self.steps[-1], _NativeRun):
+            self.steps.append(_NativeRun())
+        run = cast(_NativeRun, self.steps[-1])
+        run.calls += calls
+        run.divided |= divided
+
+    def extend(self, other: "Recording") -> None:
+        self.memory |= other.memory
+        for step in other.steps:
+            if isinstance(step, _NativeRun):
+                self.add_calls(step.calls, step.divided)
+            else:
+                self.steps.append(step)
+
     def __call__(self, repeats: int = 1, go_on: torch.Tensor | None = None) -> int:
         """Replay, until the int64 `go_on` is 0 after a pass. Returns the passes made."""
         if self.is_native:
@@ -120,13 +135,7 @@ class _Recorder(TorchDispatchMode):
         return False  # Nothing is compiled here, and the guard imports Dynamo.
 
     def add_launch(self, call: bytes, divided: bool, arguments: tuple[Any, ...]) -> None:
-        steps = self.recording.steps
-        if not steps or not isinstance(steps[-1], _NativeRun):
-            steps.append(_NativeRun())
-        run = steps[-1]
-        assert isinstance(run, _NativeRun)
-        run.calls += call
-        run.divided |= divided
+        self.recording.add_calls(call, divided)
         with torch._C.DisableTorchFunction():
             for argument in arguments:
                 if isinstance(argument, torch.Tensor):

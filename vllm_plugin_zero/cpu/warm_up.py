@@ -58,10 +58,12 @@ def _sampling_params() -> list[SamplingParams]:
         presence_penalty=1.0,
         logit_bias={0: 1.0},
         logprobs=1,
+        logprob_token_ids=[1],
+        thinking_token_budget=1,
         prompt_logprobs=1,
         _bad_words_token_ids=[[1, 1]],
     )
-    return [SamplingParams(temperature=0, logprobs=1), everything]
+    return [SamplingParams(temperature=0, logprob_token_ids=[1]), everything]
 
 
 def _generate(worker: ZeroWorker, params: SamplingParams) -> None:

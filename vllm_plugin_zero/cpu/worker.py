@@ -23,11 +23,11 @@ from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
+from vllm_plugin_zero.cpu.patches import triton_interpreter
 from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
 from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
-from vllm_plugin_zero.hijack import triton_interpreter
 from vllm_plugin_zero.log import logger
 
 

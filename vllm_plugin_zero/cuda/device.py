@@ -1,7 +1,9 @@
 """An NVIDIA GPU as the executor sees it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -11,21 +13,17 @@ from vllm.distributed.parallel_state import graph_capture
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 from vllm.v1.sample.ops import topk_topp_triton
 
-from vllm_plugin_zero.cuda import kernels
-from vllm_plugin_zero.executor.device import Replay, Timing, Wait, zero_overhead_stream
+from vllm_plugin_zero.executor.device import Graph, Replay, Timing, Wait
+from vllm_plugin_zero.executor.streams import CpuStream, zero_overhead_stream
 
 
 class CudaDevice:
     # A capture stalls the device and needs memory that the KV cache will take.
     records_on_demand = False
 
-    prepare = staticmethod(kernels.prepare)
-    commit = staticmethod(kernels.commit)
-    publish = staticmethod(kernels.publish)
-    measure_ngram = staticmethod(kernels.measure_ngram)
-    keep_logprobs = staticmethod(kernels.keep_logprobs)
-
-    def __init__(self, device: torch.device, vllm_config: VllmConfig) -> None:
+    def __init__(
+        self, device: torch.device, vllm_config: VllmConfig, threaded: bool
+    ) -> None:
         self.torch_device = device
         self._vllm_config = vllm_config
         # vLLM's manager, once it has captured. Rounds share its memory pool, and
@@ -33,6 +31,12 @@ class CudaDevice:
         self.graph_manager: Any = None
         self._last_end: torch.cuda.Event | None = None
         self._borrowed: list[Any] = []
+        # Launches the bursts in which the host waits for each round, so that the
+        # engine's thread is free to hand out the tokens of the burst before.
+        self._launcher = CpuStream(self.bind_thread) if threaded else None
+
+    def kernels(self, stage: str) -> ModuleType:
+        return import_module(f"{__package__}.stage_kernels.{stage}")
 
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         return torch.empty(like.shape, dtype=like.dtype, device="cpu", pin_memory=True)
@@ -48,7 +52,7 @@ class CudaDevice:
             yield
         torch.cuda.current_stream().wait_stream(context.stream)
 
-    def record(self, function: Callable[[], None]) -> Replay:
+    def record(self, function: Callable[[], None]) -> Graph:
         graph = torch.cuda.CUDAGraph()
         with (
             capture_pool(self.graph_manager.pool, self._vllm_config) as pool,
@@ -62,15 +66,26 @@ class CudaDevice:
             *topk_topp_triton._TRITON_TABLE_CACHE.values(),
             *topk_topp_triton._TRITON_SPLIT_CACHE.values(),
         ]
+        return lambda: graph.replay()
 
+    def loop(
+        self, graphs: Sequence[Graph], members: torch.Tensor, done: torch.Tensor
+    ) -> Replay:
         def replay(rounds: int) -> int:
             for _ in range(rounds):
-                graph.replay()
+                for graph in graphs:
+                    graph()
             return rounds
 
         return replay
 
-    def submit(self, work: Callable[[], object], follows: bool) -> Wait:
+    def submit(self, work: Callable[[], object], follows: bool, waits: bool) -> Wait:
+        if not waits or self._launcher is None:
+            return self._launch(work, follows)
+        launched = self._launcher.submit(lambda: self._launch(work, follows))
+        return lambda: launched.result()()
+
+    def _launch(self, work: Callable[[], object], follows: bool) -> Wait:
         start = torch.cuda.Event(enable_timing=True)
         # A blocking event sleeps instead of polling under the driver's lock.
         end = torch.cuda.Event(enable_timing=True, blocking=True)
@@ -86,10 +101,17 @@ class CudaDevice:
 
         return wait
 
+    def mark(self) -> Callable[[], object]:
+        event = torch.cuda.Event(blocking=True)
+        event.record()
+        return event.synchronize
+
     def known_done(self, members: torch.Tensor, done: torch.Tensor) -> bool:
         return False
 
     def fence(self) -> None:
+        if self._launcher is not None:
+            self._launcher.synchronize()
         # All work is on the dedicated stream, and so in order. But the current stream
         # is the thread's own, and Ray runs steps on a thread that it starts later.
         if torch.cuda.current_stream() == torch.cuda.default_stream():
@@ -103,3 +125,4 @@ class CudaDevice:
 
     def bind_thread(self) -> None:
         torch.cuda.set_device(self.torch_device)  # Or it opens a context on GPU 0.
+        torch.cuda.set_stream(zero_overhead_stream(self.torch_device))

@@ -4,13 +4,14 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.worker_base import CompilationTimes
 
+from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
-from vllm_plugin_zero.executor.recordings import sizes_by_drafts
-from vllm_plugin_zero.executor.shapes import Sampling
+from vllm_plugin_zero.executor.recordings import sizes_by_drafts, start_up_shapes
+from vllm_plugin_zero.stages.pipeline import supersets
 
 # A logit is held in 16 bits, in float32, and again by the sampler's kernels.
 _BYTES_PER_LOGIT = 10
@@ -37,15 +38,15 @@ class ZeroCudaRunner(ZeroModelRunner):
         if config_blocker(self.vllm_config) is not None:
             return 0
         sizes, drafts = batch_sizes(self.vllm_config), self.num_speculative_steps
-        recorded = sizes_by_drafts(sizes, drafts, on_demand=False).values()
-        graphs = sum(map(len, recorded)) * len(Sampling)
+        recorded = sizes_by_drafts(sizes, drafts, on_demand=False)
+        graphs = sum(1 + len(group) for group in start_up_shapes(recorded, supersets))
         logits = sizes[-1] * (drafts + 1) * self.vocab_size
         return logits * _BYTES_PER_LOGIT + graphs * _BYTES_PER_GRAPH
 
 
 class ZeroCudaWorker(ZeroWorker):
     def _make_model_runner(self) -> ZeroCudaRunner:
-        device = CudaDevice(self.device, self.vllm_config)
+        device = CudaDevice(self.device, self.vllm_config, not is_zero_no_thread())
         device.use_dedicated_stream()  # Before the runner notes its main stream.
         return ZeroCudaRunner(self.vllm_config, device)
 

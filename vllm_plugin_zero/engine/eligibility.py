@@ -1,14 +1,12 @@
-"""What rounds cannot do. Each check names its reason, or returns None."""
+"""The engines that cannot burst. Each check names its reason, or returns None."""
 
 from collections.abc import Mapping
 
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.setup import has_our_scheduler
-from vllm_plugin_zero.executor.shapes import MAX_LOGPROBS
 
 
 def first_reason(checks: Mapping[str, object]) -> str | None:
@@ -67,21 +65,5 @@ def _speculation_blocker(config: VllmConfig) -> str | None:
             "eager drafter": (
                 speculation.enforce_eager and not config.model_config.enforce_eager
             ),
-        }
-    )
-
-
-def request_blocker(request: Request) -> str | None:
-    """Why the steps that this request takes part in must be stock steps."""
-    params = request.sampling_params
-    return first_reason(
-        {
-            "structured output": request.use_structured_output,
-            f"more than {MAX_LOGPROBS} logprobs": (
-                not 0 <= (params.logprobs or 0) <= MAX_LOGPROBS
-            ),
-            "logprob_token_ids": params.logprob_token_ids,
-            "thinking budget": params.thinking_token_budget is not None,
-            "streaming input": request.resumable,
         }
     )

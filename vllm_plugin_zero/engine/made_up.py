@@ -14,7 +14,7 @@ from vllm.v1.worker.extensible_kv_cache import (
 )
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_plugin_zero.engine.messages import BurstPlan, set_plan
+from vllm_plugin_zero.engine.messages import StepPlan, set_plan
 
 
 def new_request(
@@ -123,7 +123,7 @@ class MadeUpBatch:
                 growing.commit(committed, shrink=True)
 
     def decode(
-        self, requests: Sequence[MadeUpRequest], plan: BurstPlan | None = None
+        self, requests: Sequence[MadeUpRequest], plan: StepPlan | None = None
     ) -> None:
         """One stock step that verifies no drafts, or else one burst."""
         computed = {r.request_id: len(r.prompt + r.tokens) - 1 for r in requests}

@@ -6,13 +6,23 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from vllm_plugin_zero.stages.matchers import Reasoning
+
+# The key under which the scheduler's counts travel in vLLM's statistics.
+STATS_KEY = "vllm_plugin_zero"
+
 
 @dataclass
-class BurstPlan:
-    rounds: int
-    drafts: int
+class StepPlan:
+    """A burst of `rounds` rounds, or a stock step if that is 0."""
+
+    rounds: int = 0
+    drafts: int = 0
+    fallback: str | None = None  # Why a step that only decodes is no burst.
     # Tokens booked for each request beyond those scheduled; async scheduling only.
     booked: dict[str, int] = field(default_factory=dict)
+    # For the structured requests that this step admits.
+    reasoning: dict[str, Reasoning] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -20,13 +30,13 @@ class BurstPlan:
         return self.rounds * (self.drafts + 1)
 
 
-def set_plan(step: SchedulerOutput, plan: BurstPlan | str) -> None:
-    """Attach a plan to a decode step, or the reason why it has none."""
+def set_plan(step: SchedulerOutput, plan: StepPlan) -> None:
     step.zero_plan = plan
 
 
-def get_plan(step: SchedulerOutput) -> BurstPlan | str | None:
-    return getattr(step, "zero_plan", None)
+def get_plan(step: SchedulerOutput) -> StepPlan:
+    """Steps that our scheduler did not make are stock steps."""
+    return getattr(step, "zero_plan", None) or StepPlan()
 
 
 @dataclass(slots=True)
@@ -37,3 +47,5 @@ class BurstOutput(ModelRunnerOutput):
     seconds: float = 0.0
     idle_seconds: float = 0.0
     log: np.ndarray | None = None  # As in BurstResult.
+    # Requests that must take stock steps from now on, with the reason.
+    declined: dict[str, str] = field(default_factory=dict)

@@ -5,6 +5,7 @@ import os
 from dataclasses import replace
 
 from vllm.config import VllmConfig
+from vllm.platforms import current_platform
 
 from vllm_plugin_zero.config import Switches
 
@@ -21,19 +22,22 @@ _HOST_MARGIN, _HOST_DEVIATIONS = 0.1, 2
 _HIDING_BURST_MS = 100.0
 
 
+def steps_block_host() -> bool:
+    """A platform's trait: whether the engine's own thread computes a stock step."""
+    return getattr(type(current_platform), "steps_block_host", False)
+
+
 def hides_host(config: VllmConfig) -> bool:
     """Whether the host's work for one burst can pass while the device runs another."""
-    in_background = config.device_config.device_type != "cpu"
-    return in_background and config.scheduler_config.async_scheduling
+    return not steps_block_host() and config.scheduler_config.async_scheduling
 
 
 def engine_switches(config: VllmConfig) -> Switches:
     """The switches, with the time budget that applies to this engine."""
     switches = Switches.from_env()
     if config.parallel_config.distributed_executor_backend == "external_launcher":
-        return replace(
-            switches, burst_ms=0
-        )  # Each rank schedules, so no clock may decide.
+        # Each rank has its own scheduler, so no clock may decide.
+        return replace(switches, burst_ms=0)
     if hides_host(config) and not os.environ.get("VLLM_ZERO_BURST_MS", "").strip():
         return replace(switches, burst_ms=_HIDING_BURST_MS)
     return switches

@@ -14,6 +14,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.config import Switches
+from vllm_plugin_zero.engine.pacing import steps_block_host
 from vllm_plugin_zero.engine.setup import prefill_is_timed
 
 # What a step with a prefill chunk should take while a stream waits for its next token.
@@ -67,7 +68,7 @@ class PrefillPacingScheduler(Scheduler):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._stock_step_blocks = self.vllm_config.device_config.device_type == "cpu"
+        self._stock_step_blocks = steps_block_host()
         self._sizes_chunks = prefill_is_timed(self.vllm_config)
         self._step_times = StepTimes(self.vllm_config.model_config.get_hidden_size())
         # The prefill step being timed: the step, its work and when it began.

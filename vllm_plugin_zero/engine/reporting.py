@@ -8,11 +8,9 @@ from vllm.v1.metrics.perf import PerfStats
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
-from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan
+from vllm_plugin_zero.engine.messages import STATS_KEY, BurstOutput, StepPlan
+from vllm_plugin_zero.engine.work import Row, step_work
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
-from vllm_plugin_zero.metrics.prometheus import STATS_KEY
-from vllm_plugin_zero.metrics.steps import Row
-from vllm_plugin_zero.metrics.work import step_work
 
 
 class StepReporter:
@@ -27,7 +25,7 @@ class StepReporter:
     def fallback(self, reason: str) -> None:
         self._counts = {"fallbacks": {reason: 1}}
 
-    def burst(self, plan: BurstPlan, output: BurstOutput) -> None:
+    def burst(self, plan: StepPlan, output: BurstOutput) -> None:
         """Call this before the requests have taken the burst's tokens."""
         scheduler = self._scheduler
         self._counts = {
@@ -72,7 +70,8 @@ class StepReporter:
             return
         scheduler, counts = self._scheduler, output.log[..., [ACCEPTED, DRAFTED]].tolist()
         detailed = scheduler.spec_decode_metrics_level == "detailed"
-        for request_id, rounds in zip(output.req_ids, counts, strict=True):
+        # Requests that sat the burst out come last, and have no log.
+        for request_id, rounds in zip(output.req_ids, counts, strict=False):
             if (request := scheduler.requests.get(request_id)) is None:
                 continue
             for accepted, drafted in rounds:

@@ -1,69 +1,38 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
 from importlib.metadata import version
-from itertools import accumulate
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
-from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
+from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.sample.penalties import use_penalty
-from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from vllm_plugin_zero.config import ZeroConfig
-from vllm_plugin_zero.engine.attention import attention_blocker
-from vllm_plugin_zero.engine.batch_sizes import batch_sizes
-from vllm_plugin_zero.engine.drafters import drafter_blocker, make_drafter
-from vllm_plugin_zero.engine.eligibility import config_blocker, first_reason
-from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan
+from vllm_plugin_zero.engine.assembly import make_executor, model_blocker
+from vllm_plugin_zero.engine.burst_output import PendingBurstOutput
+from vllm_plugin_zero.engine.eligibility import config_blocker
+from vllm_plugin_zero.engine.messages import StepPlan, get_plan
 from vllm_plugin_zero.engine.pacing import engine_switches
 from vllm_plugin_zero.engine.ranks import TensorParallelRanks
 from vllm_plugin_zero.engine.self_check import self_check
-from vllm_plugin_zero.engine.target import VllmTarget
 from vllm_plugin_zero.engine.weights import WeightWatch
 from vllm_plugin_zero.executor import SpecStepKind, ZeroOverheadExecutor
-from vllm_plugin_zero.executor.burst import Burst
 from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stats import Stats
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.matchers import Reasoning
+from vllm_plugin_zero.stages.pipeline import Pipeline
 from vllm_plugin_zero.stop_sequences import stop_sequences
-
-# Logit bias, penalties and bad words.
-_BUILT_IN_LOGITS_PROCESSORS = 3
-
-
-class PendingBurstOutput(AsyncModelRunnerOutput):
-    def __init__(self, request_ids: list[str], burst: Burst) -> None:
-        self._request_ids, self._burst = request_ids, burst
-
-    def get_output(self) -> BurstOutput:
-        updates, rounds, timing, host_seconds, log, logprobs = self._burst.result()
-        if logprobs is not None:
-            starts = accumulate((len(update.tokens) for update in updates), initial=0)
-            logprobs = LogprobsLists(*logprobs, list(starts))
-        return BurstOutput(
-            req_ids=self._request_ids,
-            sampled_token_ids=[update.tokens for update in updates],
-            rounds=[update.rounds for update in updates],
-            rounds_run=rounds,
-            host_seconds=host_seconds,
-            seconds=timing.busy,
-            idle_seconds=timing.idle_before,
-            log=log,
-            logprobs=logprobs,
-        )
-
-    def get_kv_connector_output(self) -> None:
-        return None
 
 
 class ZeroModelRunner(GPUModelRunner):
+    pipeline: Pipeline  # Whenever there is an executor.
+
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
         self.zero_device = zero_device
@@ -73,6 +42,8 @@ class ZeroModelRunner(GPUModelRunner):
         self.stats = Stats()
         self._weights: WeightWatch | None = None
         self._pending: PendingBurstOutput | None = None
+        # The last burst's requests and draft count, until vLLM has been told of them.
+        self._drafted: tuple[list[str], int] | None = None
 
     @torch.inference_mode()
     def start_executor(self, device_blocker: str | None = None) -> None:
@@ -80,22 +51,14 @@ class ZeroModelRunner(GPUModelRunner):
         if not self.switches.overhead or self.executor or self.blocker:
             return
         self.blocker = (
-            config_blocker(self.vllm_config) or device_blocker or self._model_blocker()
+            config_blocker(self.vllm_config) or device_blocker or model_blocker(self)
         )
         if self.blocker is not None:
             return
-        target = VllmTarget(self)
-        self.executor = ZeroOverheadExecutor(
-            ZeroConfig.from_vllm_config(self.vllm_config),
-            self.zero_device,
-            target,
-            make_drafter(self, target, self.zero_device),
-            bursts_in_flight=self.vllm_config.max_concurrent_batches,
-            batch_sizes=batch_sizes(self.vllm_config),
-        )
         ranks, failure = TensorParallelRanks(), "recording failed"
         try:
-            self.executor.warm_up(ranks)
+            self.pipeline, self.executor = make_executor(self, self.zero_device)
+            self.executor.recordings.warm_up(ranks)
             self._weights, failure = WeightWatch(self._models), "self-check failed"
             self_check(self, ranks)
             self.executor.reset()
@@ -112,7 +75,8 @@ class ZeroModelRunner(GPUModelRunner):
             self.executor.shutdown()
         if self._weights is not None:
             self._weights.close()
-        self.executor = self._weights = None
+        self.executor = self._weights = self._drafted = None
+        vars(self).pop("pipeline", None)  # Frees its buffers.
 
     def finish_start_up(self) -> None:
         """Forget the warm-up's steps, and say what is active."""
@@ -136,32 +100,21 @@ class ZeroModelRunner(GPUModelRunner):
             f"helper thread {thread}"
         )
 
-    def _model_blocker(self) -> str | None:
-        return (
-            first_reason(
-                {
-                    "model with its own step logic": (
-                        type(self.model_state) is not DefaultModelState
-                        or type(self.sampler) is not Sampler
-                    ),
-                    "custom logits processors": (
-                        len(self.sampler.logits_processors) > _BUILT_IN_LOGITS_PROCESSORS
-                    ),
-                }
-            )
-            or attention_blocker(self.attn_groups, self.num_speculative_steps)
-            or drafter_blocker(self)
-        )
-
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
-        if self.executor is not None:
-            new_requests = scheduler_output.scheduled_new_reqs
-            self.executor.queries.admit(map(self._as_query, new_requests))
+        if self.executor is None:
+            return
+        grammar, plan = self.pipeline.grammar, get_plan(scheduler_output)
+        for request in scheduler_output.scheduled_new_reqs:
+            self.executor.queries.admit([query := self._as_query(request)])
+            if grammar is not None and grammar.name in query.options:
+                grammar.admit(request, plan.reasoning.get(request.req_id, Reasoning()))
 
     def _remove_request(self, req_id: str) -> bool:
         if self.executor is not None:
             self.executor.queries.free(req_id)
+            if self.pipeline.grammar is not None:
+                self.pipeline.grammar.free(req_id)
         return super()._remove_request(req_id)
 
     def _as_query(self, request: NewRequestData) -> Query:
@@ -180,13 +133,8 @@ class ZeroModelRunner(GPUModelRunner):
             top_p=params.top_p,
             seed=int(states.seeds.np[row]),  # vLLM draws one if the user gave none.
             min_tokens=params.min_tokens,
-            has_options=bool(
-                params.min_p
-                or use_penalty(params)
-                or self.sampler.logits_processors[0].use_logit_bias[row]
-                or params.bad_words_token_ids
-            ),
-            num_logprobs=params.logprobs,
+            options=self.pipeline.options(params),
+            params=params,
         )
 
     @torch.inference_mode()
@@ -194,32 +142,60 @@ class ZeroModelRunner(GPUModelRunner):
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
         plan = get_plan(scheduler_output)
-        # Before the fence, so that on a CPU this overlaps the burst that is running.
-        if isinstance(plan, BurstPlan):
+        if self.executor is not None and plan.rounds:
+            # Before the fence, so that on a CPU this overlaps the burst that is running.
             self._drop_stale_recordings()
+            self.executor.fence()
+            self._pending = self._burst(self.executor, scheduler_output, plan)
+            return None
         self.zero_device.fence()
-        if self.executor is None or not isinstance(plan, BurstPlan):
-            output = super().execute_model(scheduler_output, *args, **kwargs)
-            if scheduler_output.num_scheduled_tokens and not kwargs.get("dummy_run"):
-                self._count_stock_step(
-                    self.blocker or (plan if isinstance(plan, str) else None)
-                )
-            return output
+        self._report_drafts()
+        output = super().execute_model(scheduler_output, *args, **kwargs)
+        if scheduler_output.num_scheduled_tokens and not kwargs.get("dummy_run"):
+            self._count_stock_step(self.blocker or plan.fallback)
+        return output
 
+    def _burst(
+        self, executor: ZeroOverheadExecutor, step: SchedulerOutput, plan: StepPlan
+    ) -> PendingBurstOutput:
+        if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
+            self._report_drafts()  # Some may not be in this burst.
         # The part of a stock step's bookkeeping that applies to pure decodes.
-        self.draft_tokens_handler.begin_step(scheduler_output)
-        self.finish_requests(scheduler_output)
-        self.update_requests(scheduler_output)
+        self.draft_tokens_handler.begin_step(step)
+        self.finish_requests(step)
+        self.free_states(step)
+        self.update_requests(step)
         self.block_tables.apply_staged_writes()
-        request_ids = list(scheduler_output.num_scheduled_tokens)
-        burst = self.executor.launch(request_ids, plan.rounds, plan.drafts)
-        self._pending = PendingBurstOutput(request_ids, burst)
+
+        request_ids, unready = list(step.num_scheduled_tokens), {}
+        if self.pipeline.grammar is not None:
+            unready = self.pipeline.grammar.unready(request_ids, TensorParallelRanks())
+        running = [name for name in request_ids if name not in unready]
+        burst = executor.launch(running, plan.rounds, plan.drafts) if running else None
         if self.speculator is not None:
-            # Sync scheduling learns from this how many drafts to schedule next.
-            batch = SimpleNamespace(req_ids=request_ids, has_structured_output_reqs=False)
-            drafts = self.req_states.draft_tokens[:, : plan.drafts]
-            self.draft_tokens_handler.set_draft_tokens(batch, drafts)
-        return None
+            self._drafted = request_ids, plan.drafts
+        return PendingBurstOutput(running, burst, unready)
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        self._report_drafts()
+        return super().take_draft_token_ids()
+
+    @torch.inference_mode()
+    def _report_drafts(self) -> None:
+        """The scheduler needs their number, and for a stock step's masks their ids."""
+        if self._drafted is None:
+            return
+        (request_ids, count), self._drafted = self._drafted, None
+        states, grammar = self.req_states, self.pipeline.grammar
+        request_ids = [name for name in request_ids if name in states.req_id_to_index]
+        guided = grammar is not None and any(map(grammar.guides, request_ids))
+        drafts = states.draft_tokens[:, :count]
+        if guided:
+            self.zero_device.fence()
+            rows = np.array([states.req_id_to_index[name] for name in request_ids])
+            drafts = drafts[self.pipeline.round.workspace.queries.send(rows)]
+        batch = SimpleNamespace(req_ids=request_ids, has_structured_output_reqs=guided)
+        self.draft_tokens_handler.set_draft_tokens(batch, drafts)
 
     @torch.inference_mode()
     def sample_tokens(self, grammar_output: Any) -> Any:
@@ -228,10 +204,10 @@ class ZeroModelRunner(GPUModelRunner):
             return pending
         step = self.execute_model_state
         output = super().sample_tokens(grammar_output)
-        if self.executor and self.speculator and step:
+        if self.executor and self.pipeline.drafter and step:
             # The next round verifies these drafts, and must know which are filler.
             rows = step.input_batch.idx_mapping
-            self.executor.round.publish(rows, step.num_spec_tokens_to_schedule)
+            self.pipeline.drafter.publish(rows, step.num_spec_tokens_to_schedule)
         return output
 
     def _count_stock_step(self, reason: str | None) -> None:
@@ -243,7 +219,7 @@ class ZeroModelRunner(GPUModelRunner):
             elif reason is not None:
                 self.stats.fallbacks[reason] += 1
         if self.executor is not None:
-            self.executor.note_stock_step(prefill)
+            self.executor.note_stock_step()
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
         self.zero_device.fence()

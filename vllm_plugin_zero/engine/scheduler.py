@@ -14,9 +14,9 @@ from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.draft_tuner import DraftTuner
-from vllm_plugin_zero.engine.eligibility import config_blocker, request_blocker
+from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.lookahead import reserve_rounds
-from vllm_plugin_zero.engine.messages import BurstOutput, BurstPlan, get_plan, set_plan
+from vllm_plugin_zero.engine.messages import BurstOutput, StepPlan, get_plan, set_plan
 from vllm_plugin_zero.engine.pacing import (
     HostTimes,
     RoundTimes,
@@ -26,6 +26,8 @@ from vllm_plugin_zero.engine.pacing import (
 )
 from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
+from vllm_plugin_zero.stages import matchers
+from vllm_plugin_zero.stages.matchers import Reasoning
 
 
 class ZeroScheduler(PrefillPacingScheduler):
@@ -43,9 +45,17 @@ class ZeroScheduler(PrefillPacingScheduler):
         return super().__new__(_async_twin(chosen) if is_async else chosen)
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
+        # The stages import vLLM's worker code, for which a CPU worker must prepare first.
+        from vllm_plugin_zero.stages import allowlist
+
         super().__init__(*args, **kwargs)
+        self._request_blocker = allowlist.request_blocker
+        instance = self.vllm_config.instance_id
+        matchers.SCHEDULER_MANAGERS[instance] = self.structured_output_manager
         self.switches = engine_switches(self.vllm_config)
         self._round_times = RoundTimes()
+        # Until a burst has come back, the worker may be running plans as stock steps.
+        self._worker_bursts = False
         self._host_times = HostTimes() if hides_host(self.vllm_config) else None
         self.tuner = DraftTuner(self.num_spec_tokens, self._round_times)
         if self.parallel_config.distributed_executor_backend == "external_launcher":
@@ -55,26 +65,33 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._max_rows = max(batch_sizes(self.vllm_config), default=0)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
         self._seeded: set[str] = set()
+        # As it was on arrival, since a worker follows a request from its first token.
+        self._reasoning: dict[str, Reasoning] = {}
         self._reporter = StepReporter(self)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         if self._blocker or request.request_id not in self.requests:
             return
-        if reason := request_blocker(request):
+        if reason := self._request_blocker(request):
             self._stock_only[request.request_id] = reason
         if request.sampling_params.sampling_type == SamplingType.RANDOM_SEED:
             self._seeded.add(request.request_id)
+        if (structure := request.structured_output_request) is not None:
+            self._reasoning[request.request_id] = Reasoning(
+                structure.reasoning_ended, structure.reasoning_parser_kwargs
+            )
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._stock_only.pop(request.request_id, None)
         self._seeded.discard(request.request_id)
+        self._reasoning.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 
     def _longest_burst(self, batch_size: int) -> tuple[int, int]:
         """Its rounds, and the drafts that each verifies."""
         drafts = self.num_spec_tokens
-        if not self._round_times:  # The worker may yet decline every burst.
+        if not self._worker_bursts:
             return 1, drafts
         # Which tokens a seed yields depends on the drafts, so they must not vary.
         if drafts and not any(r.request_id in self._seeded for r in self.running):
@@ -86,19 +103,25 @@ class ZeroScheduler(PrefillPacingScheduler):
         return min(choose_rounds(self.switches, seconds, host_seconds), fitting), drafts
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        plan = self._plan(scheduler_output)
-        if plan is not None:
-            set_plan(scheduler_output, plan)
-        if isinstance(plan, BurstPlan) and self.num_spec_tokens:
+        step = scheduler_output
+        set_plan(step, plan := self._plan(step))
+        for request in step.scheduled_new_reqs:
+            if request.req_id in self._reasoning:
+                plan.reasoning[request.req_id] = self._reasoning[request.req_id]
+        if plan.rounds and self.num_spec_tokens:
             # A stock step that follows must not verify drafts that were not made.
-            scheduler_output.num_spec_tokens_to_schedule = plan.drafts
-            self.tuner.launched(len(scheduler_output.num_scheduled_tokens), plan.drafts)
-        super()._update_after_schedule(scheduler_output)
-        if isinstance(plan, BurstPlan) and self.scheduler_config.async_scheduling:
-            self._book(scheduler_output, plan)
+            step.num_spec_tokens_to_schedule = plan.drafts
+            self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
+        super()._update_after_schedule(step)
+        if plan.rounds and self._worker_bursts:
+            # The worker makes the masks, so the engine need not wait for earlier tokens.
+            step.has_structured_output_requests = False
+            step.has_structured_output_spec_decode = False
+            step.pending_structured_output_tokens = False
+        if plan.rounds and self.scheduler_config.async_scheduling:
+            self._book(step, plan)
 
-    def _plan(self, step: SchedulerOutput) -> BurstPlan | str | None:
-        """A burst, the reason against one, or None if the step is not all decodes."""
+    def _plan(self, step: SchedulerOutput) -> StepPlan:
         scheduled = step.num_scheduled_tokens
         requests = [self.requests[request_id] for request_id in scheduled]
         if (
@@ -106,14 +129,14 @@ class ZeroScheduler(PrefillPacingScheduler):
             or step.scheduled_new_reqs
             or any(request.is_prefill_chunk for request in requests)
         ):
-            return None
+            return StepPlan()
         if self._blocker is not None:
-            return self._blocker
+            return StepPlan(fallback=self._blocker)
         for request_id, reason in self._stock_only.items():
             if request_id in scheduled:
-                return reason
+                return StepPlan(fallback=reason)
         if len(requests) > self._max_rows:
-            return "batch too large"
+            return StepPlan(fallback="batch too large")
 
         rounds, drafts = self._longest_burst(len(requests))
         if self.num_spec_tokens:
@@ -122,14 +145,18 @@ class ZeroScheduler(PrefillPacingScheduler):
             room = self.max_model_len - max(r.num_computed_tokens for r in requests)
             rounds = min(rounds, (room - self.num_spec_tokens - 1) // (drafts + 1))
             if rounds < 1:
-                return "speculation near max_model_len"
-            if not self._round_times and min(scheduled.values()) <= drafts:
-                return None  # Nothing may be booked for a worker that might decline.
+                return StepPlan(fallback="speculation near max_model_len")
+            if not self._worker_bursts and min(scheduled.values()) <= drafts:
+                return (
+                    StepPlan()
+                )  # Nothing may be booked for a worker that might decline.
         if self._admissible_request_waits():
             rounds = 1
         rounds = min(rounds, self._rounds_needed(requests, drafts))
         rounds = reserve_rounds(self, step, rounds, drafts + 1)
-        return BurstPlan(rounds, drafts) if rounds else "no free KV block"
+        return (
+            StepPlan(rounds, drafts) if rounds else StepPlan(fallback="no free KV block")
+        )
 
     def _rounds_needed(self, requests: list[Request], drafts: int) -> int:
         per_round = self.tuner.expected_tokens(drafts)
@@ -150,7 +177,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         blocks = cdiv(self.waiting.peek_request().num_tokens, self.block_size)
         return blocks <= self.kv_cache_manager.block_pool.get_num_free_blocks()
 
-    def _book(self, step: SchedulerOutput, plan: BurstPlan) -> None:
+    def _book(self, step: SchedulerOutput, plan: StepPlan) -> None:
         for request_id, scheduled in step.num_scheduled_tokens.items():
             request = self.requests[request_id]
             room = self.max_model_len - 1 - request.num_computed_tokens
@@ -165,7 +192,13 @@ class ZeroScheduler(PrefillPacingScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         plan, output = get_plan(scheduler_output), model_runner_output
-        if isinstance(plan, BurstPlan) and isinstance(output, BurstOutput):
+        if isinstance(output, BurstOutput):
+            self._worker_bursts = True
+            self._stock_only |= {
+                name: why
+                for name, why in output.declined.items()
+                if name in self.requests
+            }
             self._settle(scheduler_output, plan, output)
             self._reporter.burst(plan, output)
             if output.rounds_run:
@@ -173,20 +206,15 @@ class ZeroScheduler(PrefillPacingScheduler):
                 self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
             if self._host_times and output.host_seconds:
                 self._host_times.observe(len(output.req_ids), output.host_seconds)
-            if output.log is not None:
-                if plan.drafts:
-                    self.tuner.observe(output.log)
-                # Or vLLM would take the whole burst for one verification.
-                scheduler_output.scheduled_spec_decode_tokens = {}
-        elif plan is not None:
-            self._reporter.fallback(
-                plan if isinstance(plan, str) else "declined by worker"
-            )
+            if plan.drafts and output.log is not None:
+                self.tuner.observe(output.log)
+            # Or vLLM would take the whole burst for one verification.
+            scheduler_output.scheduled_spec_decode_tokens = {}
+        elif plan.rounds or plan.fallback:
+            self._reporter.fallback(plan.fallback or "declined by worker")
         return super().update_from_output(scheduler_output, output)
 
-    def _settle(
-        self, step: SchedulerOutput, plan: BurstPlan, output: BurstOutput
-    ) -> None:
+    def _settle(self, step: SchedulerOutput, plan: StepPlan, output: BurstOutput) -> None:
         """Make the counts what they would be had vLLM scheduled each returned token."""
         for request_id, tokens in zip(
             output.req_ids, output.sampled_token_ids, strict=True
@@ -203,7 +231,8 @@ class ZeroScheduler(PrefillPacingScheduler):
             request.num_computed_tokens -= surplus
             if request.num_output_placeholders > 0:
                 request.num_output_placeholders -= surplus
-                request.num_output_placeholder_steps -= plan.rounds - 1
+                # vLLM counts off one more step, but only if there is a token.
+                request.num_output_placeholder_steps -= plan.rounds - bool(tokens)
 
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False

@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.made_up import MadeUpBatch, MadeUpRequest
-from vllm_plugin_zero.engine.messages import BurstPlan
+from vllm_plugin_zero.engine.messages import StepPlan
 from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.executor.shapes import draft_counts
 from vllm_plugin_zero.log import logger
@@ -37,7 +37,7 @@ class SelfCheckError(RuntimeError):
 def self_check(runner: GPUModelRunner, ranks: Ranks) -> None:
     start, drafts = time.perf_counter(), runner.num_speculative_steps
     lengths = chain(draft_counts(drafts), repeat(0))
-    plans = [BurstPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
+    plans = [StepPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
     length = max(_PROMPT_LENS) + 1 + sum(plan.tokens for plan in plans)
     batch = MadeUpBatch(runner, length)
     size = min(

@@ -1,23 +1,40 @@
-"""The tensors that recorded rounds read and write, all at fixed addresses."""
+"""The tensors that recorded rounds read and write, in the groups that kernels take.
+
+A *row* is a request's slot in vLLM's state, for as long as the request runs. Shapes
+use `batch` for the requests of one burst, and `tokens` for all that a round scores.
+"""
 
 from typing import NamedTuple
 
 import torch
 
-# Columns of a result row. Its tokens follow, then three counts for each round.
+# Columns of a request's results. Its tokens follow, then three counts for each round.
 COUNT, ROUNDS, POSITION, DONE, HEADER = range(5)
 ACCEPTED, DRAFTED, PROPOSED, LOG_WIDTH = range(4)
 
 
 class RequestTensors(NamedTuple):
-    """vLLM's state of each request row, which stock steps share."""
+    """vLLM's state of each request, which stock steps share."""
 
     num_computed: torch.Tensor  # [rows] int32
     total_len: torch.Tensor  # [rows] int32
     last_sampled: torch.Tensor  # [rows, 1] int64
     token_ids: torch.Tensor  # [rows, max_model_len] int32
-    draft_tokens: torch.Tensor  # [rows, K] int64
-    token_counts: torch.Tensor  # [rows, vocabulary] int32, of the output
+    draft_tokens: torch.Tensor  # [rows, num_drafts] int64
+    token_counts: torch.Tensor  # [rows, vocab_size] int32, of the output
+    max_model_len: int
+    num_drafts: int
+    vocab_size: int
+
+
+class Limits(NamedTuple):
+    """When each request ends. All are int32."""
+
+    stops: torch.Tensor  # [rows, MAX_STOPS, MAX_SEQUENCE_LEN]
+    prompt_len: torch.Tensor  # [rows]
+    min_length: torch.Tensor  # [rows]
+    length_limit: torch.Tensor  # [rows]
+    done: torch.Tensor  # [rows]
 
 
 class ModelInputs(NamedTuple):
@@ -33,151 +50,72 @@ class ModelInputs(NamedTuple):
 class Batch(NamedTuple):
     """Which requests a burst runs.
 
-    Most of vLLM's kernels cannot skip a row, so they read through `rows`, which
+    Most of vLLM's kernels cannot skip a request, so they read through `rows`, which
     is always valid. All that writes goes through `live_rows`.
     """
 
-    members: torch.Tensor  # [batch] request rows; -1 pads the bucket.
+    members: torch.Tensor  # [batch] each request's row; -1 pads the batch.
     rows: torch.Tensor  # [batch] the same with padding mapped to row 0.
-    live_rows: torch.Tensor  # [batch] the same with finished rows mapped to -1.
+    live_rows: torch.Tensor  # [batch] the same with finished requests mapped to -1.
     token_rows: torch.Tensor  # [tokens] `rows`, repeated for each scored token.
+    token_steps: torch.Tensor  # [tokens] each token's place among its request's.
     candidates: torch.Tensor  # [tokens] the input ids, with -1 for a missing draft.
     num_rejected: torch.Tensor  # [batch] scored tokens that the round discarded.
 
     @classmethod
-    def allocate(cls, rows: int, width: int, device: torch.device) -> "Batch":
-        def zeros(size: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
-            return torch.zeros(size, dtype=dtype, device=device)
+    def allocate(cls, size: int, width: int, device: torch.device) -> "Batch":
+        def zeros(count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
+            return torch.zeros(count, dtype=dtype, device=device)
 
         return cls(
-            members=zeros(rows) - 1,
-            rows=zeros(rows),
-            live_rows=zeros(rows),
-            token_rows=zeros(rows * width),
-            candidates=zeros(rows * width, torch.int32),
-            num_rejected=zeros(rows, torch.int32),
+            members=zeros(size) - 1,
+            rows=zeros(size),
+            live_rows=zeros(size),
+            token_rows=zeros(size * width),
+            token_steps=zeros(size * width, torch.int32),
+            candidates=zeros(size * width, torch.int32),
+            num_rejected=zeros(size, torch.int32),
         )
 
+    def cut(self, size: int, tokens: int) -> "Batch":
+        lengths = size, size, size, tokens, tokens, tokens, size
+        return Batch(*(tensor[:n] for tensor, n in zip(self, lengths, strict=True)))
 
-class Logprobs(NamedTuple):
-    """For each scored token: the chosen id, then the most likely ones."""
 
-    token_ids: torch.Tensor  # [tokens, columns]
-    values: torch.Tensor  # [tokens, columns]
-    ranks: torch.Tensor  # [tokens], of the chosen id
+class Results(NamedTuple):
+    """What a burst has produced so far, in the columns named above."""
+
+    data: torch.Tensor  # [batch, stride] int32
+    stride: int
+    log_column: int
+
+    @classmethod
+    def allocate(
+        cls, size: int, rounds: int, width: int, device: torch.device
+    ) -> "Results":
+        log_column = HEADER + rounds * width
+        stride = log_column + rounds * LOG_WIDTH
+        values = torch.zeros(size, stride, dtype=torch.int32, device=device)
+        return cls(values, stride, log_column)
+
+    @property
+    def most_tokens(self) -> int:
+        return self.log_column - HEADER
 
 
 class Verdict(NamedTuple):
-    token_ids: torch.Tensor  # [batch, width]: the accepted drafts, then a sampled token.
+    """The tokens that one round gives each request."""
+
+    token_ids: torch.Tensor  # [batch, stride]: the accepted drafts, then one sampled.
+    stride: int
     lens: torch.Tensor  # [batch]
-    logprobs: Logprobs | None
 
 
-class PrepareArgs(NamedTuple):
-    """Parameters of each device's `prepare` kernel, which fills a round's inputs.
-
-    A finished or padding row gets the inputs of vLLM's dummy requests: token 0
-    at the first positions.
-    """
-
-    members: torch.Tensor
-    done: torch.Tensor
-    num_computed: torch.Tensor
-    last_sampled: torch.Tensor
-    draft_tokens: torch.Tensor
-    draft_stride: int
-    rows: torch.Tensor
-    live_rows: torch.Tensor
-    token_rows: torch.Tensor
-    candidates: torch.Tensor
-    input_ids: torch.Tensor
-    positions: torch.Tensor
-    is_padding: torch.Tensor
-    seq_lens: torch.Tensor
-    query_start_loc: torch.Tensor
-    width: int
-
-
-class CommitArgs(NamedTuple):
-    """Parameters of each device's `commit` kernel.
-
-    For each live row it cuts the accepted tokens at the first stop, appends them
-    to the request and to the burst's results, and sets the done flag.
-    """
-
-    live_rows: torch.Tensor
-    accepted: torch.Tensor
-    accepted_stride: int
-    accepted_lens: torch.Tensor
-    num_rejected: torch.Tensor
-    candidates: torch.Tensor
-    proposal_lens: torch.Tensor
-    stops: torch.Tensor
-    prompt_len: torch.Tensor
-    min_length: torch.Tensor
-    length_limit: torch.Tensor
-    done: torch.Tensor
-    num_computed: torch.Tensor
-    total_len: torch.Tensor
-    last_sampled: torch.Tensor
-    token_ids: torch.Tensor
-    token_stride: int
-    token_counts: torch.Tensor
+class Logits(NamedTuple):
+    data: torch.Tensor  # [tokens, vocab_size]
+    stride: int
     vocab_size: int
-    results: torch.Tensor
-    result_stride: int
-    log_column: int
-    width: int
 
-
-class PublishArgs(NamedTuple):
-    """Parameters of each device's `publish` kernel.
-
-    It hands the first `proposed` of each live row's drafts to the next round, and
-    marks the rest as missing. `lens`, if given, says how many are not filler.
-    """
-
-    live_rows: torch.Tensor
-    drafts: torch.Tensor
-    lens: torch.Tensor | None
-    draft_tokens: torch.Tensor
-    proposal_lens: torch.Tensor
-    proposed: int
-    num_drafts: int
-
-
-class NgramArgs(NamedTuple):
-    """Parameters of each device's `measure_ngram` kernel.
-
-    vLLM's n-gram lookup pads its drafts with filler and does not say how much.
-    The kernel counts the tokens that follow the best match, from the lookup's
-    scores: `length * radix + position + 1` for a match, else 0.
-    """
-
-    live_rows: torch.Tensor
-    scores: torch.Tensor
-    total_len: torch.Tensor
-    lens: torch.Tensor
-    num_scores: int
-    radix: int
-
-
-class LogprobArgs(NamedTuple):
-    """Parameters of each device's `keep_logprobs` kernel, which precedes `commit`.
-
-    For each accepted token it appends to the burst's logprobs `columns` ids, as
-    many values, and a rank. `kept_words` and `kept_floats` are the same memory.
-    """
-
-    live_rows: torch.Tensor
-    accepted_lens: torch.Tensor
-    token_ids: torch.Tensor
-    values: torch.Tensor
-    ranks: torch.Tensor
-    results: torch.Tensor
-    result_stride: int
-    kept_words: torch.Tensor
-    kept_floats: torch.Tensor
-    kept_stride: int
-    columns: int
-    width: int
+    @classmethod
+    def of(cls, logits: torch.Tensor) -> "Logits":
+        return cls(logits, logits.stride(0), logits.shape[1])

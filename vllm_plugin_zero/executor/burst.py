@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,28 +11,23 @@ from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.queries import QueryUpdate
 
 
-class BurstResult(NamedTuple):
+@dataclass
+class BurstResult:
     updates: list[QueryUpdate]
     rounds: int  # Those that ran.
     timing: Timing
     # What the host needed to get from one burst to the next, if only bursts came before.
-    host_seconds: float | None
+    host_seconds: float | None = None
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.
-    log: np.ndarray | None
+    log: np.ndarray | None = None
     # If a query asked: ids, values and ranks of all returned tokens, query by query.
-    logprobs: tuple[np.ndarray, np.ndarray, np.ndarray] | None
+    logprobs: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
 
-
-def unpack_logprobs(
-    kept: np.ndarray, updates: list[QueryUpdate], wanted: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Copy out what `keep_logprobs` wrote, cut to `wanted` alternatives."""
-    counts = np.array([len(update.tokens) for update in updates])
-    entries = kept[: len(updates)][np.arange(kept.shape[1]) < counts[:, None]]
-    columns = kept.shape[2] // 2
-    values = entries[:, columns : columns + wanted + 1].view(np.float32)
-    return entries[:, : wanted + 1], values, entries[:, -1]
+    def by_token(self, output: np.ndarray) -> np.ndarray:
+        """From [queries, most tokens, ...], a copy of the returned tokens' entries."""
+        counts = np.array([len(update.tokens) for update in self.updates])
+        return output[np.arange(output.shape[1]) < counts[:, None]]
 
 
 class Burst:
@@ -60,12 +54,10 @@ class HostSlot:
 
     members: torch.Tensor
     results: torch.Tensor
-    logprobs: torch.Tensor
+    outputs: dict[str, torch.Tensor]  # By the name of their stage.
     burst: Burst | None = None
     rounds: int = 0
-    # In seconds of `time.perf_counter`.
-    launched: float = 0.0
-    finished: float = 0.0
+    finished: float = 0.0  # In seconds of `time.perf_counter`.
 
     def drain(self) -> None:
         """Finish with the burst that last used the slot, even if nobody asks for it."""

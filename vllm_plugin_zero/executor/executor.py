@@ -9,169 +9,180 @@ from operator import add
 
 import numpy as np
 
-from vllm_plugin_zero.config import ZeroConfig
-from vllm_plugin_zero.executor.buffers import (
-    ACCEPTED,
-    HEADER,
-    LOG_WIDTH,
-    PROPOSED,
-    Batch,
-)
-from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot, unpack_logprobs
-from vllm_plugin_zero.executor.device import Device, Timing, Wait
-from vllm_plugin_zero.executor.models import Drafter, Target
-from vllm_plugin_zero.executor.queries import QueryInfo, QueryManager
-from vllm_plugin_zero.executor.recordings import Ranks, Recordings
+from vllm_plugin_zero.executor.buffers import ACCEPTED, LOG_WIDTH, PROPOSED
+from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot
+from vllm_plugin_zero.executor.device import Timing, Wait
+from vllm_plugin_zero.executor.queries import QueryInfo
+from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.shapes import RoundShape, Sampling
-from vllm_plugin_zero.executor.state_machine import ZeroOverheadSpecContext
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import GuidingStage, Stage
 from vllm_plugin_zero.executor.stats import Stats
 
 
 class ZeroOverheadExecutor:
     def __init__(
-        self,
-        config: ZeroConfig,
-        device: Device,
-        target: Target,
-        drafter: Drafter | None = None,
-        bursts_in_flight: int = 2,
-        batch_sizes: Sequence[int] = (1,),
+        self, round: Round, recordings: Recordings, bursts_in_flight: int, threaded: bool
     ) -> None:
-        self.config = config
-        self.device = device
-        self.stats = Stats()
-        self.total_time = Timing(0.0, 0.0)
-        self.context = ZeroOverheadSpecContext(target.requests.draft_tokens)
-        self.queries = QueryManager(config.max_num_seqs, target.vocab_size, device)
-
-        drafts, rounds = self.context.num_speculative_tokens, config.switches.max_rounds
-        rows = batch_sizes[-1]
-        batch = Batch.allocate(rows, drafts + 1, device.torch_device)
-        log_column = HEADER + rounds * (drafts + 1)
-        results = batch.num_rejected.new_zeros(rows, log_column + rounds * LOG_WIDTH)
-        entry = 2 * (target.num_logprobs + 1) + 1
-        logprobs = results.new_zeros(rows, rounds * (drafts + 1), entry)
-        self.round = Round(
-            device,
-            target,
-            drafter,
-            self.context,
-            self.queries,
-            batch,
-            results,
-            log_column,
-            logprobs,
-        )
-        self.recordings = Recordings(self.round, batch_sizes, not config.enforce_eager)
-        pinned = device.host_buffer
+        self.round, self.recordings = round, recordings
+        self.device, self.queries = round.workspace.device, round.workspace.queries
+        self._members = round.workspace.batch.members
+        self._results = round.workspace.results
+        self.stats, self.total_time = Stats(), Timing(0.0, 0.0)
+        pinned = self.device.host_buffer
         self._slots = deque(
-            HostSlot(pinned(batch.members), pinned(results), pinned(logprobs))
+            HostSlot(
+                pinned(self._members),
+                pinned(self._results.data),
+                {s.name: pinned(s.output) for s in round.stages if s.output is not None},
+            )
             for _ in range(max(bursts_in_flight, 2))
         )
         self._bursts_in_a_row = 0
+        self._last_launch = 0.0
+        self._fence_seconds = 0.0  # Since the last launch.
         self._helper = None
-        if not config.switches.no_thread:
-            self._helper = ThreadPoolExecutor(1, "zero-helper", device.bind_thread)
-
-    def warm_up(self, ranks: Ranks) -> None:
-        self.context.follow_prefill()
-        self.recordings.warm_up(ranks)
-
-    def reset(self) -> None:
-        """Forget the steps of start-up."""
-        self.drain()
-        self.context.reset()
-        self.stats, self.total_time = Stats(), Timing(0.0, 0.0)
+        if threaded:
+            self._helper = ThreadPoolExecutor(1, "zero-helper", self.device.bind_thread)
 
     def launch(self, request_ids: Sequence[str], rounds: int, drafts: int = 0) -> Burst:
         """Queue up to `rounds` rounds for these requests, and one copy of the results."""
         infos = [self.queries[request_id] for request_id in request_ids]
-        sampling = max(info.query.sampling(drafts) for info in infos)
-        shape = self.recordings.find(len(infos), drafts, sampling)
-
-        previous = self._slots[0]
-        self._slots.rotate()
-        slot = self._slots[0]
-        slot.drain()
-        members, results = self.round.batch.members, self.round.results[: shape.rows]
-        staged = slot.members.numpy()
-        staged[: len(infos)] = [info.query.row for info in infos]
-        staged[len(infos) :] = -1
-        members.copy_(slot.members, non_blocking=True)
-        results.zero_()
-        self.queries.upload()
-        self.round.target.load_batch(members[: len(infos)], shape)
-        if self.round.drafter is not None:
-            self.round.drafter.load_batch()
+        options = frozenset[str]().union(*(info.query.options for info in infos))
+        asked = [stage for stage in self.round.stages if stage.name in options]
+        guides = [stage for stage in asked if isinstance(stage, GuidingStage)]
+        shape = self.recordings.find(len(infos), drafts, options)
+        recording = self.recordings.by_shape[shape]
+        slot = self._load(infos, shape)
 
         def work() -> None:
-            # Its requests may all have stopped in the burst before.
-            skip = self.device.known_done(members[: shape.rows], self.queries.done)
-            slot.rounds = 0 if skip else self.recordings.replays[shape](rounds)
-            slot.results[: shape.rows].copy_(results, non_blocking=True)
-            if shape.sampling == Sampling.FULL:
-                kept = self.round.logprobs[: len(infos)]
-                slot.logprobs[: len(infos)].copy_(kept, non_blocking=True)
+            slot.rounds = self._replay(recording, shape, rounds, guides)
+            count = len(infos)
+            slot.results[:count].copy_(self._results.data[:count], non_blocking=True)
+            for stage in asked:
+                if stage.output is not None:
+                    host = slot.outputs[stage.name]
+                    host[:count].copy_(stage.output[:count], non_blocking=True)
 
-        # The engine could begin on this burst once it had queued the last one, and
-        # had read the one that held this slot.
-        slot.launched, host_seconds = time.perf_counter(), None
-        if self._bursts_in_a_row >= len(self._slots):
-            host_seconds = slot.launched - max(previous.launched, slot.finished)
-        wait = self.device.submit(work, follows=self._bursts_in_a_row > 0)
+        host_seconds = self._host_seconds(slot)
+        wait = self.device.submit(work, self._bursts_in_a_row > 0, waits=bool(guides))
         self._bursts_in_a_row += 1
-        slot.burst = Burst(partial(self._collect, wait, slot, infos, shape, host_seconds))
+        slot.burst = Burst(
+            partial(self._collect, wait, slot, infos, asked, recording, host_seconds)
+        )
         if self._helper is not None:
             self._helper.submit(slot.burst.result)
         return slot.burst
 
-    def note_stock_step(self, prefill: bool) -> None:
+    def fence(self) -> None:
+        start = time.perf_counter()
+        self.device.fence()
+        self._fence_seconds += time.perf_counter() - start
+
+    def note_stock_step(self) -> None:
         self._bursts_in_a_row = 0
-        if prefill:
-            self.context.follow_prefill()
 
     def drain(self) -> None:
         """Wait for every burst in flight."""
         for slot in self._slots:
             slot.drain()
 
+    def reset(self) -> None:
+        """Forget the steps of start-up."""
+        self.drain()
+        self.stats, self.total_time = Stats(), Timing(0.0, 0.0)
+
     def shutdown(self) -> None:
         if self._helper is not None:
             self._helper.shutdown()
         self.recordings.discard()
+        for stage in self.round.stages:
+            stage.shutdown()
+
+    def _load(self, infos: Sequence[QueryInfo], shape: RoundShape) -> HostSlot:
+        self._slots.rotate()
+        slot, queries = self._slots[0], [info.query for info in infos]
+        slot.drain()
+        staged = slot.members.numpy()
+        staged[: len(queries)] = [query.row for query in queries]
+        staged[len(queries) :] = -1
+        self._members.copy_(slot.members, non_blocking=True)
+        self._results.data[: shape.batch_size].zero_()
+        self.queries.upload()
+        for stage in self.round.stages:
+            if not stage.optional or stage.name in shape.options:
+                stage.load(queries, shape)
+        return slot
+
+    def _replay(
+        self,
+        recording: Recording,
+        shape: RoundShape,
+        rounds: int,
+        guides: Sequence[GuidingStage],
+    ) -> int:
+        """Returns the number of rounds that ran."""
+        members, done = self._members[: shape.batch_size], self.queries.done
+        if not guides:
+            # The requests may all have stopped in the burst before.
+            return (
+                0 if self.device.known_done(members, done) else recording.replay(rounds)
+            )
+        for ran in range(rounds):
+            if self.device.known_done(members, done):
+                return ran
+            for guide in guides:
+                guide.before_scoring()
+            recording.score()
+            for guide in guides:
+                guide.before_sampling()
+            recording.finish()
+        return rounds
+
+    def _host_seconds(self, slot: HostSlot) -> float | None:
+        """The engine could begin on this burst once it had queued the one before, and
+        had read the one that last used `slot`."""
+        began = max(self._last_launch, slot.finished)
+        waited, self._fence_seconds = self._fence_seconds, 0.0
+        self._last_launch = time.perf_counter()
+        steady = self._bursts_in_a_row >= len(self._slots)
+        return max(self._last_launch - began - waited, 0.0) if steady else None
 
     def _collect(
         self,
         wait: Wait,
         slot: HostSlot,
         infos: list[QueryInfo],
-        shape: RoundShape,
+        asked: Sequence[Stage],
+        recording: Recording,
         host_seconds: float | None,
     ) -> BurstResult:
         timing = wait()
-        slot.finished, rounds = time.perf_counter(), slot.rounds
-        results = slot.results.numpy()[: len(infos)]
-        updates = self.queries.update(infos, results, timing.busy)
-        log = None
-        if self.round.drafter is not None:
-            log = results[:, self.round.log_column :].reshape(len(infos), -1, LOG_WIDTH)
-            log = log[:, :rounds].copy()
-        logprobs = None
-        if wanted := [n for info in infos if (n := info.query.num_logprobs) is not None]:
-            logprobs = unpack_logprobs(slot.logprobs.numpy(), updates, max(wanted))
+        slot.finished, count = time.perf_counter(), len(infos)
+        values = slot.results.numpy()[:count]
+        updates = self.queries.update(infos, values, timing.busy)
+        result = BurstResult(updates, slot.rounds, timing, host_seconds)
+        if self.round.workspace.requests.num_drafts:
+            log = values[:, self._results.log_column :].reshape(count, -1, LOG_WIDTH)
+            result.log = log[:, : slot.rounds].copy()
+        for stage in asked:
+            host = slot.outputs.get(stage.name)
+            output = None if host is None else host.numpy()[:count]
+            stage.collect(result, [info.query for info in infos], output)
+        self._count(result, recording)
+        return result
 
+    def _count(self, result: BurstResult, recording: Recording) -> None:
         stats = self.stats
         with stats.lock:
-            self.total_time = Timing(*map(add, self.total_time, timing))
+            self.total_time = Timing(*map(add, self.total_time, result.timing))
             stats.bursts += 1
-            stats.rounds += rounds
-            stats.burst_tokens += sum(len(update.tokens) for update in updates)
-            for kind in self.round.kinds(shape):
-                stats.step_kinds[kind.name] += rounds
-            if log is not None and shape.drafts:
+            stats.rounds += result.rounds
+            stats.burst_tokens += sum(len(update.tokens) for update in result.updates)
+            for kind in recording.kinds():
+                stats.step_kinds[kind.name] += result.rounds
+            if result.log is not None:
                 # Filler that happens to be right is no accepted proposal.
-                proposed = log[..., PROPOSED]
+                proposed, accepted = result.log[..., PROPOSED], result.log[..., ACCEPTED]
                 stats.proposed += int(proposed.sum())
-                stats.accepted += int(np.minimum(log[..., ACCEPTED], proposed).sum())
-        return BurstResult(updates, rounds, timing, host_seconds, log, logprobs)
+                stats.accepted += int(np.minimum(accepted, proposed).sum())

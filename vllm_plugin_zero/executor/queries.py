@@ -1,16 +1,22 @@
 """What a round needs to know about each request, beyond vLLM's own state."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from vllm_plugin_zero.executor.buffers import COUNT, DONE, HEADER, POSITION, ROUNDS
+from vllm_plugin_zero.executor.buffers import (
+    COUNT,
+    DONE,
+    HEADER,
+    POSITION,
+    ROUNDS,
+    Limits,
+)
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.executor.shapes import Sampling
 from vllm_plugin_zero.stop_sequences import MAX_SEQUENCE_LEN, MAX_SEQUENCES
 
 # A row's stop table holds its sequences, then its stop ids as sequences of one,
@@ -34,15 +40,8 @@ class Query:
     top_p: float = 1.0
     seed: int = 0
     min_tokens: int = 0
-    has_options: bool = False  # Any that only `Sampling.FULL` applies.
-    num_logprobs: int | None = None
-
-    def sampling(self, drafts: int) -> Sampling:
-        if self.has_options or self.num_logprobs is not None:
-            return Sampling.FULL
-        # The plain sampler divides by the temperature itself; verification does not.
-        scaled = drafts > 0 and self.temperature not in (0, 1)
-        return Sampling(scaled or self.top_k > 0 or self.top_p < 1)
+    options: frozenset[str] = frozenset()  # The optional stages that it asks for.
+    params: Any = None  # vLLM's `SamplingParams`, for the stages.
 
 
 class QueryUpdate(NamedTuple):
@@ -83,32 +82,49 @@ class QueryInfo:
         return self.decode_tokens / duration if duration else None
 
 
-class QueryManager:
-    """Stop criteria and sampling options on the device, indexed by request row.
+class _Table(NamedTuple):
+    tensor: torch.Tensor
+    sent: np.ndarray  # What the device holds. Most requests leave it as it is.
+    value: Callable[[Query], Any]
 
-    vLLM keeps the sampling options too, but in buffers that move at each
-    admission, where a recording would go on reading the old ones.
+
+class QueryManager:
+    """Each request's stop criteria and options on the device, indexed by its row.
+
+    vLLM keeps the options too, but in buffers that move at each admission, where a
+    recording would go on reading the old ones.
     """
 
     def __init__(self, rows: int, vocab_size: int, device: Device) -> None:
-        self._device = device
-        self._vocab_size = vocab_size
+        self._rows, self._device = rows, device
         self._infos: dict[str, QueryInfo] = {}
         self._unsent: dict[int, Query] = {}
+        self._tables: list[_Table] = []
 
-        def table(fill: float, dtype: torch.dtype, *shape: int) -> torch.Tensor:
-            where = device.torch_device
-            return torch.full((rows, *shape), fill, dtype=dtype, device=where)
+        table, int32 = self.add_table, torch.int32
+        self.done = torch.zeros(rows, dtype=int32, device=device.torch_device)
+        self.prompt_len = table(int32, lambda q: q.prompt_len)
+        self.min_length = table(int32, lambda q: q.prompt_len + q.min_tokens)
+        self.length_limit = table(int32, lambda q: q.length_limit)
+        self.stops = table(int32, stop_table, -1, (MAX_STOPS, MAX_SEQUENCE_LEN))
+        self.temperature = table(torch.float32, lambda q: q.temperature)
+        self.top_k = table(int32, lambda q: q.top_k or vocab_size, vocab_size)
+        self.top_p = table(torch.float32, lambda q: q.top_p, 1)
+        self.seeds = table(torch.int64, lambda q: q.seed)
+        self.limits = Limits(*(getattr(self, name) for name in Limits._fields))
 
-        self.done = table(0, torch.int32)
-        self.prompt_len = table(0, torch.int32)
-        self.min_length = table(0, torch.int32)
-        self.length_limit = table(0, torch.int32)
-        self.stops = table(-1, torch.int32, MAX_STOPS, MAX_SEQUENCE_LEN)
-        self.temperature = table(0, torch.float32)
-        self.top_k = table(vocab_size, torch.int32)
-        self.top_p = table(1, torch.float32)
-        self.seeds = table(0, torch.int64)
+    def add_table(
+        self,
+        dtype: torch.dtype,
+        value: Callable[[Query], Any],
+        fill: float = 0,
+        shape: tuple[int, ...] = (),
+    ) -> torch.Tensor:
+        """A tensor at a fixed address, with `value(query)` in each request's row."""
+        sent = torch.full((self._rows, *shape), fill, dtype=dtype, device="cpu")
+        tensor = sent.to(self._device.torch_device, copy=True)
+        self._tables.append(_Table(tensor, sent.numpy(), value))
+        return tensor
 
     def __len__(self) -> int:
         return len(self._infos)
@@ -129,21 +145,15 @@ class QueryManager:
         """Write the rows admitted since the last burst, so prefills pay nothing."""
         if not self._unsent:
             return
-        queries = list(self._unsent.values())
+        rows, queries = list(self._unsent), list(self._unsent.values())
         self._unsent.clear()
-        rows = self._send([q.row for q in queries], torch.int64)
-        for table, values in (
-            (self.done, [0] * len(queries)),
-            (self.prompt_len, [q.prompt_len for q in queries]),
-            (self.min_length, [q.prompt_len + q.min_tokens for q in queries]),
-            (self.length_limit, [q.length_limit for q in queries]),
-            (self.stops, _stop_tables(queries)),
-            (self.temperature, [q.temperature for q in queries]),
-            (self.top_k, [q.top_k or self._vocab_size for q in queries]),
-            (self.top_p, [q.top_p for q in queries]),
-            (self.seeds, [q.seed for q in queries]),
-        ):
-            table.index_copy_(0, rows, self._send(values, table.dtype))
+        indices = self.send(np.array(rows))
+        self.done.index_fill_(0, indices, 0)
+        for tensor, sent, value in self._tables:
+            values = np.array([value(query) for query in queries], sent.dtype)
+            if values.tobytes() != sent[rows].tobytes():
+                sent[rows] = values
+                tensor.index_copy_(0, indices, self.send(values))
 
     @staticmethod
     def update(
@@ -164,16 +174,16 @@ class QueryManager:
             updates.append(QueryUpdate(row[POSITION], tokens, done, row[ROUNDS]))
         return updates
 
-    def _send(self, values: object, dtype: torch.dtype) -> torch.Tensor:
-        source = torch.as_tensor(values, dtype=dtype, device="cpu")
+    def send(self, values: np.ndarray) -> torch.Tensor:
+        """Copy to the device without waiting for it."""
+        source = torch.from_numpy(values)
         staged = self._device.host_buffer(source).copy_(source)
         return staged.to(self._device.torch_device, non_blocking=True)
 
 
-def _stop_tables(queries: Sequence[Query]) -> np.ndarray:
-    tables = np.full((len(queries), MAX_STOPS, MAX_SEQUENCE_LEN), -1, dtype=np.int32)
-    for table, query in zip(tables, queries, strict=True):
-        stops = [*query.stop_sequences, *([token] for token in query.stop_ids)]
-        for entry, stop in zip(table, stops, strict=False):
-            entry[: len(stop)] = stop[::-1]
-    return tables
+def stop_table(query: Query) -> np.ndarray:
+    table = np.full((MAX_STOPS, MAX_SEQUENCE_LEN), -1, dtype=np.int32)
+    stops = [*query.stop_sequences, *([token] for token in query.stop_ids)]
+    for entry, stop in zip(table, stops, strict=False):
+        entry[: len(stop)] = stop[::-1]
+    return table

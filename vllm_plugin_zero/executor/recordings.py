@@ -2,18 +2,23 @@
 
 import time
 from bisect import bisect_left
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from vllm_plugin_zero.executor.device import Replay
+from vllm_plugin_zero.executor.device import Graph, Replay
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.shapes import RoundShape, Sampling, draft_counts, sparse
+from vllm_plugin_zero.executor.shapes import RoundShape, draft_counts, sparse
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.executor.state_machine import SpecStepKind
 
 # Recording on demand holds up every stream in the batch, so the shapes that traffic
 # meets first are recorded at start-up, for as long as that stays unnoticed.
-_AHEAD_ROWS, _AHEAD_SECONDS = 32, 1.0
+_AHEAD_BATCH_SIZE, _AHEAD_SECONDS = 32, 1.0
+
+# For a round that scores this many tokens: sets of options, the last with all of them.
+Supersets = Callable[[int], Sequence[frozenset[str]]]
 
 
 class Ranks(Protocol):
@@ -23,6 +28,13 @@ class Ranks(Protocol):
         """Run `action`, and raise on every rank if it raised on one."""
 
     def any(self, condition: bool) -> bool: ...
+
+
+class Recording(NamedTuple):
+    score: Graph
+    finish: Graph
+    replay: Replay  # Of both halves.
+    kinds: Callable[[], Sequence[SpecStepKind]]
 
 
 def sizes_by_drafts(
@@ -35,82 +47,116 @@ def sizes_by_drafts(
     }
 
 
+def start_up_shapes(
+    sizes: dict[int, Sequence[int]], supersets: Supersets
+) -> Iterator[list[RoundShape]]:
+    """In groups that share a first half. Large ones first, to share their memory."""
+    for drafts, batch_sizes in sizes.items():
+        for size in reversed(batch_sizes):
+            choices = reversed(supersets(size * (drafts + 1)))
+            yield [RoundShape(size, drafts, options) for options in choices]
+
+
 class Recordings:
-    def __init__(self, round: Round, batch_sizes: Sequence[int], enabled: bool) -> None:
+    def __init__(
+        self,
+        round: Round,
+        batch_sizes: Sequence[int],
+        supersets: Supersets,
+        common_options: Sequence[frozenset[str]],
+        enabled: bool,
+    ) -> None:
         """Unless `enabled`, a replay launches the round's kernels one by one."""
-        self._round, self._device, self._enabled = round, round.device, enabled
+        self._round, self._device, self._enabled = round, round.workspace.device, enabled
+        self._supersets, self._common_options = supersets, common_options
         self._sizes = sizes_by_drafts(
             batch_sizes,
-            round.context.num_speculative_tokens,
+            round.workspace.requests.num_drafts,
             self._device.records_on_demand,
         )
-        self.replays: dict[RoundShape, Replay] = {}
+        self.by_shape: dict[RoundShape, Recording] = {}
 
-    def find(self, batch_size: int, drafts: int, sampling: Sampling) -> RoundShape:
-        """The smallest shape that holds the batch, recorded now if it is new."""
+    def find(self, batch_size: int, drafts: int, options: frozenset[str]) -> RoundShape:
+        """The smallest shape that serves the batch, recorded now if it is new."""
         sizes = self._sizes[drafts]
-        shape = RoundShape(sizes[bisect_left(sizes, batch_size)], drafts, sampling)
-        if shape not in self.replays:
+        shape = RoundShape(sizes[bisect_left(sizes, batch_size)], drafts, options)
+        if self._enabled and not self._device.records_on_demand:
+            superset = next(s for s in self._supersets(shape.tokens) if options <= s)
+            return shape._replace(options=superset)
+        if shape not in self.by_shape:
             self._round.plan(shape)
-            self.record(shape)
+            self.record([shape])
         return shape
 
     def warm_up(self, ranks: Ranks) -> None:
         """Record the start-up shapes and replay each once, on a batch of padding."""
-        on_demand = self._device.records_on_demand
-        # Largest first, so that smaller rounds reuse its scratch memory.
-        shapes = [
-            RoundShape(rows, drafts, sampling)
-            for drafts, sizes in self._sizes.items()
-            for rows in (sizes[:1] if on_demand else sizes[::-1])
-            for sampling in reversed(Sampling)
-        ]
+        on_demand, sizes = self._device.records_on_demand, self._sizes
+        if on_demand:
+            sizes = {drafts: sizes[drafts][:1] for drafts in sizes}
         with self._device.recording():
-            for shape in shapes:
-                ranks.attempt(partial(self._round.plan, shape))
+            for shapes in start_up_shapes(sizes, self._supersets):
+                ranks.attempt(partial(self._round.plan, shapes[0]))
                 if self._enabled and not on_demand:  # A capture cannot compile kernels.
-                    ranks.attempt(partial(self._round.run, shape))
-                ranks.attempt(partial(self.record, shape))
-        for shape in shapes:
+                    ranks.attempt(partial(self._run_each, shapes))
+                ranks.attempt(partial(self.record, shapes))
+        for shape in self.by_shape:
             ranks.attempt(partial(self._replay_once, shape))
         if on_demand and self._enabled:
             self._record_ahead(ranks)
 
-    def record(self, shape: RoundShape) -> None:
+    def record(self, shapes: Sequence[RoundShape]) -> None:
+        """The shapes differ only in their options, and share one first half."""
         if not self._enabled:
-            self.replays[shape] = partial(self._run_unrecorded, shape)
+            self.by_shape |= {shape: self._unrecorded(shape) for shape in shapes}
             return
-        recorded = self._device.record(partial(self._round.run, shape))
-        context, kinds = self._round.context, self._round.kinds(shape)
-
-        def replay(rounds: int) -> int:
-            for kind in kinds:  # A replay runs no Python, so catch up.
-                context.advance(kind)
-            return recorded(rounds)
-
-        self.replays[shape] = replay
+        # This keeps the first half's outputs from being reused by a second half.
+        scored: list[RoundState] = []
+        score = self._device.record(lambda: scored.append(self._round.score(shapes[0])))
+        for shape in shapes:
+            state = scored[0].branch(shape)
+            finish = self._device.record(partial(self._round.finish, state))
+            replay = self._loop(shape, score, finish)
+            self.by_shape[shape] = Recording(
+                score, finish, replay, partial(tuple, state.kinds)
+            )
 
     def discard(self) -> None:
-        self.replays.clear()
+        self.by_shape.clear()
         self._enabled &= self._device.records_on_demand
+
+    def _unrecorded(self, shape: RoundShape) -> Recording:
+        states: list[RoundState] = []
+        kinds: list[SpecStepKind] = []
+
+        def score() -> None:
+            states.append(self._round.score(shape))
+
+        def finish() -> None:
+            self._round.finish(state := states.pop())
+            kinds[:] = state.kinds
+
+        return Recording(score, finish, self._loop(shape, score, finish), kinds.copy)
+
+    def _loop(self, shape: RoundShape, *graphs: Graph) -> Replay:
+        workspace = self._round.workspace
+        members = workspace.batch.members[: shape.batch_size]
+        return self._device.loop(graphs, members, workspace.queries.done)
+
+    def _run_each(self, shapes: Sequence[RoundShape]) -> None:
+        scored = self._round.score(shapes[0])
+        for shape in shapes:
+            self._round.finish(scored.branch(shape))
 
     def _record_ahead(self, ranks: Ranks) -> None:
         deadline = time.monotonic() + _AHEAD_SECONDS
-        for sampling, drafts in product((Sampling.PLAIN, Sampling.FILTERED), self._sizes):
-            for rows in (size for size in self._sizes[drafts][1:] if size <= _AHEAD_ROWS):
+        for options, drafts in product(self._common_options, self._sizes):
+            for size in (s for s in self._sizes[drafts] if s <= _AHEAD_BATCH_SIZE):
                 if ranks.any(time.monotonic() > deadline):
                     return
-                shape = RoundShape(rows, drafts, sampling)
+                shape = RoundShape(size, drafts, options)
                 ranks.attempt(partial(self.find, *shape))
                 ranks.attempt(partial(self._replay_once, shape))
 
     def _replay_once(self, shape: RoundShape) -> None:
-        self._device.submit(partial(self.replays[shape], 1), follows=False)()
-
-    def _run_unrecorded(self, shape: RoundShape, rounds: int) -> int:
-        members, done = self._round.batch.members[: shape.rows], self._round.queries.done
-        for ran in range(1, rounds + 1):
-            self._round.run(shape)
-            if self._device.known_done(members, done):
-                return ran
-        return rounds
+        work = partial(self.by_shape[shape].replay, 1)
+        self._device.submit(work, follows=False, waits=False)()

@@ -1,34 +1,22 @@
 """The shapes that rounds are recorded in. Scheduler and workers share this."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 from typing import NamedTuple
-
-# The most alternatives for a token that a round returns; also the OpenAI API's limit.
-MAX_LOGPROBS = 20
-
-
-class Sampling(IntEnum):
-    """The recorded variants. A batch runs the highest that one of its requests needs."""
-
-    PLAIN = 0  # Greedy or temperature.
-    FILTERED = 1  # Also top-k and top-p.
-    FULL = 2  # Also penalties, biases, bans, min-p and logprobs.
 
 
 class RoundShape(NamedTuple):
-    rows: int  # The batch, padded to its bucket.
-    drafts: int  # Proposed tokens that each row has verified.
-    sampling: Sampling
+    batch_size: int  # With padding.
+    drafts: int  # Proposed tokens that are verified for each request.
+    options: frozenset[str] = frozenset()  # The optional stages, by name.
 
     @property
     def width(self) -> int:
-        """Tokens scored for each row."""
+        """Tokens scored for each request."""
         return self.drafts + 1
 
     @property
     def tokens(self) -> int:
-        return self.rows * self.width
+        return self.batch_size * self.width
 
 
 def draft_counts(num_drafts: int) -> list[int]:

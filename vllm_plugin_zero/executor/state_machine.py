@@ -13,14 +13,8 @@ class SpecStepKind(IntEnum):
     SCORE_DECODE = 4
 
 
-def round_kinds(proposals: int) -> list[SpecStepKind]:
-    """The steps of a round that ends by proposing this many tokens."""
-    drafting = [SpecStepKind.FIRST_PROPOSAL, *[SpecStepKind.OTHER_PROPOSAL] * proposals]
-    return [SpecStepKind.SCORE_DECODE, *drafting[:proposals]]
-
-
 class ZeroOverheadSpecContext:
-    """One executor's state machine. Its tensors never leave the device."""
+    """A round's state machine. Its tensors never leave the device."""
 
     def __init__(self, proposed_token_ids: torch.Tensor) -> None:
         """`proposed_token_ids` is [rows, K], and K is 0 without speculation."""
@@ -48,11 +42,18 @@ class ZeroOverheadSpecContext:
         self.num_proposals = self.num_proposals + 1 if proposing else 0
         self.last_step_kind, self.step_kind = self.step_kind, kind
 
+    def next_kind(self, proposals: int) -> SpecStepKind:
+        """The step that comes next, in rounds that each propose this many tokens."""
+        legal = self._legal_steps()
+        if self.num_proposals < proposals and SpecStepKind.OTHER_PROPOSAL in legal:
+            return SpecStepKind.OTHER_PROPOSAL
+        return legal[0]
+
     def follow_prefill(self) -> None:
         """Walk through a stock prefill step, which also proposes."""
         self.advance(SpecStepKind.PREFILL)
-        for kind in round_kinds(self.num_speculative_tokens)[1:]:
-            self.advance(kind)
+        while self.num_proposals < self.num_speculative_tokens:
+            self.advance(self.next_kind(self.num_speculative_tokens))
 
     def reset(self) -> None:
         self.step_kind = self.last_step_kind = SpecStepKind.KIND_DEFAULT

@@ -1,6 +1,6 @@
 """Reversible patches, for the few places where vLLM offers no hook.
 
-Each other module here holds one patch and an `apply()`. Importing patches nothing.
+A patch lives with the feature that needs it, in a module with an `apply()`.
 """
 
 from vllm_plugin_zero.hijack.registry import (

@@ -1,5 +1,6 @@
 """A worker's device: its name, its memory, and the peaks that efficiency is against."""
 
+import functools
 import json
 import platform
 import time
@@ -9,6 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import cpuinfo
 import psutil
 import torch
 from vllm import envs
@@ -51,16 +53,13 @@ def describe(worker: Any) -> dict[str, Any]:
     }
 
 
+@functools.cache
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     if device.type != "cpu":
         return device.type
-    with suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
+    return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
 
 
 def peaks(

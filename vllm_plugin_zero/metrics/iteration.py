@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from vllm_plugin_zero.metrics.steps import Call, Row, Step, sequence_id
+from vllm_plugin_zero.engine.work import Row
+from vllm_plugin_zero.metrics.steps import Call, Step, sequence_id
 
 Columns = dict[str, Any]
 # A step's rows -> its FLOPs and the bytes that it moves.

@@ -5,8 +5,6 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-# The key under which the counts travel; see `hijack/stat_loggers.py`.
-STATS_KEY = "vllm_plugin_zero"
 # The gauge covers about this much decoding.
 _WINDOW_SECONDS = 5.0
 _COUNTERS = {

@@ -14,12 +14,12 @@ from vllm.v1.metrics.perf import ModelMetrics
 
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.engine.setup import has_our_scheduler
+from vllm_plugin_zero.engine.work import Row, step_work
 from vllm_plugin_zero.metrics import csv_file, efficiency
 from vllm_plugin_zero.metrics.hardware import MEASURED
 from vllm_plugin_zero.metrics.iteration import Iteration, Setting, summarize
 from vllm_plugin_zero.metrics.report import Report
-from vllm_plugin_zero.metrics.steps import Call, Row, Step, sequence_id
-from vllm_plugin_zero.metrics.work import step_work
+from vllm_plugin_zero.metrics.steps import Call, Step, sequence_id
 
 MAX_ITERATIONS = 2048
 # Requests and rows of steps are kept for the newest iterations only.

@@ -12,6 +12,7 @@ from statistics import fmean
 from typing import Any
 
 import numpy as np
+from tabulate import tabulate
 
 from vllm_plugin_zero.metrics.iteration import (
     HOST_WAIT,
@@ -22,7 +23,7 @@ from vllm_plugin_zero.metrics.iteration import (
 from vllm_plugin_zero.metrics.timeline import trace_events
 
 FORMAT_VERSION = 1
-_WIDTH, _CELL = 100, 11
+_WIDTH = 100
 _SCALED_BY_DP = ("batch size", "e2e throughput(tokens/s)", "decoder throughput(tokens/s)")
 _BOUND_NOTE = (
     ">= marks a lower bound: outside recorded bursts, waits count as device time."
@@ -185,15 +186,18 @@ def _cell(value: Any) -> str:
 def _grid(table: Mapping[str, Columns], corner: str = "") -> str:
     """One line for each figure, and as many blocks as it takes to fit the width."""
     names = list({name: None for columns in table.values() for name in columns})
-    label = min(max(map(len, [corner, *names])), _WIDTH // 2)
-    blocks: list[list[str]] = []
-    for heading, columns in table.items():
-        cells = [
-            heading,
-            *(_cell(columns.get(name))[: _WIDTH // 2 - 2] for name in names),
-        ]
-        width = max(_CELL, *(len(cell) + 2 for cell in cells))
-        if not blocks or len(blocks[-1][0]) + width > _WIDTH:
-            blocks.append([f"{name[:label]:<{label}}" for name in (corner, *names)])
-        blocks[-1] = [f"{a}{b:>{width}}" for a, b in zip(blocks[-1], cells, strict=True)]
-    return "\n\n".join("\n".join(lines) for lines in blocks)
+    labels = [name[: _WIDTH // 2] for name in (corner, *names)]
+    blocks = [[labels]]
+    for heading, figures in table.items():
+        cells = [_cell(figures.get(name))[: _WIDTH // 2 - 2] for name in names]
+        column = [heading, *cells]
+        if max(map(len, _lay_out([*blocks[-1], column]).splitlines())) > _WIDTH:
+            blocks.append([labels])
+        blocks[-1].append(column)
+    return "\n\n".join(map(_lay_out, blocks))
+
+
+def _lay_out(columns: list[list[str]]) -> str:
+    alignment = ["left", *["right"] * (len(columns) - 1)]
+    rows = zip(*columns, strict=True)
+    return tabulate(rows, tablefmt="plain", colalign=alignment, disable_numparse=True)

@@ -2,18 +2,7 @@
 
 from typing import NamedTuple
 
-
-class Row(NamedTuple):
-    """One request's part in a step."""
-
-    request_id: str
-    is_prefill: bool
-    computed: int  # Tokens in the KV cache beforehand; for a decode, an upper bound.
-    width: int  # Tokens that the model ran in each round.
-    rounds: int = 1
-    tokens: int = 0  # Tokens generated.
-    drafted: int = 0
-    accepted: int = 0
+from vllm_plugin_zero.engine.work import Row
 
 
 class Step(NamedTuple):

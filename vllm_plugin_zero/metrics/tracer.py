@@ -11,9 +11,10 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_plugin_zero.engine.messages import BurstOutput, get_plan
+from vllm_plugin_zero.engine.work import Row
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
 from vllm_plugin_zero.metrics.clocks import Clock
-from vllm_plugin_zero.metrics.steps import Row, Step
+from vllm_plugin_zero.metrics.steps import Step
 
 
 @dataclass
@@ -177,7 +178,7 @@ def _rows(step: _OpenStep, output: ModelRunnerOutput) -> list[Row]:
         tokens = len(output.sampled_token_ids[index]) if output.sampled_token_ids else 0
         drafted = accepted = 0
         if isinstance(output, BurstOutput):
-            width, rounds = get_plan(scheduled).drafts + 1, output.rounds[index]  # type: ignore[union-attr]
+            width, rounds = get_plan(scheduled).drafts + 1, output.rounds[index]
             if output.log is not None:
                 drafted, accepted = (
                     output.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()

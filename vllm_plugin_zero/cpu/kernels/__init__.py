@@ -1,4 +1,1 @@
-"""Numba kernels, each beside the function that launches it on tensors.
-
-Nothing here imports vLLM.
-"""
+"""Numba kernels, each beside the function that launches it on tensors."""

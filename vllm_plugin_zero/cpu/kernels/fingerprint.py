@@ -68,7 +68,11 @@ class _Description:
         else:
             self._seen[function] = len(self._seen)
             defaults = function.__defaults__, function.__kwdefaults__
-            self.add((function.__code__, defaults, _values_used(function)))
+            # The layout of the named tuples that it takes.
+            groups = [
+                getattr(a, "_fields", ()) for a in function.__annotations__.values()
+            ]
+            self.add((function.__code__, defaults, groups, _values_used(function)))
 
 
 def _values_used(function: FunctionType) -> list[Any]:

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from contextvars import ContextVar
 from functools import cache, partial
+from itertools import chain, islice
 from operator import itemgetter
 from types import NoneType
 from typing import Any, NamedTuple
@@ -68,13 +69,20 @@ class Kernel:
 
     `f[items](*arguments)` runs it on one thread; `f[items, cost](*arguments)`, with
     an item's cost in multiply-adds, shares the range if that pays. A tensor arrives
-    as a pointer to its first element and None as a null pointer. One version is
-    compiled, and cached on disk, for each combination of dtypes.
+    as a pointer to its first element and None as a null pointer, also within a named
+    tuple. One version is compiled, and cached on disk, for each combination of dtypes.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
         self.function = function
         self.parameters = tuple(inspect.signature(function).parameters)[2:]
+        # A named tuple is passed field by field, which is how LLVM passes a struct.
+        annotations = inspect.get_annotations(function)
+        self._groups: dict[int, Any] = {
+            index: group
+            for index, name in enumerate(self.parameters)
+            if hasattr(group := annotations.get(name), "_fields")
+        }
         self._versions: dict[tuple[Any, ...], Any] = {}
 
     def __getitem__(self, grid: int | tuple[int, int]) -> Callable[..., None]:
@@ -88,6 +96,12 @@ class Kernel:
         return partial(self._launch, items, max(tasks, 1) if threads > 1 else 1)
 
     def _launch(self, items: int, tasks: int, *arguments: Any) -> None:
+        if self._groups:
+            arguments = tuple(
+                chain.from_iterable(
+                    a if isinstance(a, tuple) else (a,) for a in arguments
+                )
+            )
         # A stock step makes hundreds of launches, so only tensors get a look here.
         layout = _layout(*map(type, arguments))
         values, kinds = [*arguments, 0], [*layout.kinds]
@@ -103,7 +117,13 @@ class Kernel:
     def _compile(self, kinds: tuple[Any, ...]) -> Any:
         if unknown := [kind for kind in kinds if kind not in _ARGUMENT_TYPES]:
             raise TypeError(f"{self.function.__name__} cannot take {unknown[0]}")
-        arguments = (_ARGUMENT_TYPES[kind] for kind in kinds)
+        flat = (_ARGUMENT_TYPES[kind] for kind in kinds)
+        arguments = [
+            types.NamedTuple(tuple(islice(flat, len(group._fields))), group)
+            if (group := self._groups.get(index))
+            else next(flat)
+            for index in range(len(self.parameters))
+        ]
         signature = types.void(types.int64, types.int64, *arguments)
         self._versions[kinds] = compile_native(self.function, signature)
         return self._versions[kinds]

@@ -49,6 +49,20 @@ def argmax(logits: Pointer, count: int) -> int:
 
 
 @inlined
+def apply_mask(logits: Pointer, count: int, mask: Pointer, words: int) -> None:
+    """Set to -inf each logit whose bit is 0, or lies beyond the mask's int32 `words`."""
+    for word in range((count + 31) >> 5):
+        allowed, group = mask[word] if word < words else 0, at(logits, word << 5)
+        if allowed == 0 and (word + 1) << 5 <= count:
+            for bit in range(32):
+                store(group, bit, -np.inf)
+        elif allowed != -1:
+            for bit in range(min(32, count - (word << 5))):
+                if not allowed >> bit & 1:
+                    store(group, bit, -np.inf)
+
+
+@inlined
 def noisy_argmax(logits: Pointer, count: int, divisor: np.float32, stream: int) -> int:
     best, winner = np.float32(-np.inf), 0
     for first in range(0, count, _CHUNK):

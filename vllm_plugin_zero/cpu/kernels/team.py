@@ -14,10 +14,12 @@ import threading
 from functools import cache
 from typing import Any
 
+import numba
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from vllm.utils.torch_utils import available_cpu_count
 
 from vllm_plugin_zero.cpu.kernels.atomics import (
     atomic_add,
@@ -27,7 +29,6 @@ from vllm_plugin_zero.cpu.kernels.atomics import (
     yield_core,
 )
 from vllm_plugin_zero.cpu.kernels.compiler import compile_native, inlined
-from vllm_plugin_zero.cpu.kernels.cores import thread_count
 from vllm_plugin_zero.cpu.kernels.pointers import (
     I64,
     Pointer,
@@ -37,7 +38,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 )
 
 # A call is: function, items, tasks, integer and pointer arguments, float arguments.
-MAX_WORDS, MAX_FLOATS = 24, 4
+MAX_WORDS, MAX_FLOATS = 32, 4
 CALL = struct.Struct(f"3q{MAX_WORDS}q{MAX_FLOATS}d")
 _FUNCTION, _ITEMS, _TASKS, _ARGUMENTS = range(4)
 _CALL_WORDS = CALL.size // 8
@@ -121,6 +122,12 @@ def _help(board: Pointer) -> None:
     spins = 0
     while spins < _IDLE_SPINS or atomic_load(board, _BUSY):
         spins = 0 if _take_tasks(board) else _spin(spins)
+
+
+def thread_count() -> int:
+    """The user's figure, or else the cores that affinity and quota leave."""
+    chosen = "NUMBA_NUM_THREADS" in os.environ
+    return numba.config.NUMBA_NUM_THREADS if chosen else available_cpu_count()
 
 
 class Team:

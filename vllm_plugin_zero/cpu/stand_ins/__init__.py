@@ -18,6 +18,7 @@ from vllm_plugin_zero.cpu.stand_ins import (  # noqa: F401  # They fill STAND_IN
     options,
     sampling,
     suffix,
+    thinking_budget,
     verification,
 )
 from vllm_plugin_zero.cpu.stand_ins.adapter import STAND_INS

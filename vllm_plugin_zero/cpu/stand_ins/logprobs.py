@@ -94,3 +94,32 @@ def flatten_sampled(
             flat_sampled_ptr[cu_num_logits_ptr[i] + j] = sampled_ptr[
                 i * sampled_stride + j
             ]
+
+
+@replaces_kernel(f"{RUNNER}.sample.logprob._fill_logprob_token_ids_kernel")
+def list_token_ids(
+    start: int,
+    stop: int,
+    out_token_ids_ptr: Pointer,
+    out_token_ids_stride: int,
+    out_valid_mask_ptr: Pointer,
+    out_valid_mask_stride: int,
+    sampled_token_ids_ptr: Pointer,
+    topk_indices_ptr: Pointer,
+    topk_indices_stride: int,
+    expanded_idx_mapping_ptr: Pointer,
+    num_per_req_token_ids_ptr: Pointer,
+    per_req_token_ids_ptr: Pointer,
+    per_req_token_ids_stride: int,
+    NUM_TOPK: int,
+) -> None:
+    for i in range(start, stop):
+        row = expanded_idx_mapping_ptr[i]
+        source, count = at(topk_indices_ptr, i * topk_indices_stride), NUM_TOPK
+        if num_per_req_token_ids_ptr[row]:
+            source = at(per_req_token_ids_ptr, row * per_req_token_ids_stride)
+            count = num_per_req_token_ids_ptr[row]
+        for column in range(count + 1):
+            token = source[column - 1] if column else sampled_token_ids_ptr[i]
+            out_token_ids_ptr[i * out_token_ids_stride + column] = token
+            out_valid_mask_ptr[i * out_valid_mask_stride + column] = True

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, store
-from vllm_plugin_zero.cpu.kernels.sampling import argmax
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
+from vllm_plugin_zero.cpu.kernels.sampling import apply_mask, argmax
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
 
@@ -75,7 +75,6 @@ def penalties(
     output_bin_counts_stride: int,
     vocab_size: int,
 ) -> None:
-    counts = workspace(vocab_size, np.int32)
     for i in range(start, stop):
         row, logits = expanded_idx_mapping_ptr[i], at(logits_ptr, i * logits_stride)
         repetition, frequency = repetition_penalty_ptr[row], frequency_penalty_ptr[row]
@@ -85,19 +84,29 @@ def penalties(
         )
         if repetition == 1 and frequency == 0 and presence == 0:
             continue
-        for token in range(vocab_size):
-            counts[token] = output_bin_counts_ptr[row * output_bin_counts_stride + token]
-        for back in range(expanded_local_pos_ptr[i]):  # The drafts before this one.
-            if token_ids_ptr[i - back] >= 0:
-                counts[token_ids_ptr[i - back]] += 1
-        for token in range(vocab_size):
-            if counts[token] or in_prompt[token >> 5] >> (token & 31) & 1:
-                logits[token] *= (
-                    np.float32(1) / repetition if logits[token] > 0 else repetition
-                )
-            if counts[token]:
-                logits[token] -= frequency * np.float32(counts[token])
-                logits[token] -= presence
+        in_output = at(output_bin_counts_ptr, row * output_bin_counts_stride)
+        drafts = expanded_local_pos_ptr[i]  # Those before this token count too.
+        for word in range((vocab_size + 31) >> 5):
+            # Most groups of 32 tokens have none that occurred.
+            first, seen = word << 5, np.int32(in_prompt[word])
+            if first + 32 <= vocab_size:
+                for bit in range(32):
+                    seen = np.int32(seen | in_output[first + bit])
+                for back in range(drafts):
+                    seen = np.int32(seen | np.int32(token_ids_ptr[i - back] >> 5 == word))
+                if not seen:
+                    continue
+            for token in range(first, min(first + 32, vocab_size)):
+                count = in_output[token]
+                for back in range(drafts):
+                    count += token_ids_ptr[i - back] == token
+                if count or in_prompt[word] >> (token & 31) & 1:
+                    logits[token] *= (
+                        np.float32(1) / repetition if logits[token] > 0 else repetition
+                    )
+                if count:
+                    logits[token] -= frequency * np.float32(count)
+                    logits[token] -= presence
 
 
 @replaces_kernel(f"{RUNNER}.sample.logit_bias._bias_kernel")
@@ -223,9 +232,5 @@ def grammar(
             at(bitmask_ptr, i * bitmask_stride),
         )
         if logit < cu_num_logits_ptr[request + 1]:
-            for token in range(vocab_size):
-                if (
-                    token >> 5 >= bitmask_stride
-                    or not allowed[token >> 5] >> (token & 31) & 1
-                ):
-                    store(logits_ptr, logit * logits_stride + token, -np.inf)
+            logits = at(logits_ptr, logit * logits_stride)
+            apply_mask(logits, vocab_size, allowed, bitmask_stride)

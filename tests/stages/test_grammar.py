@@ -1,0 +1,191 @@
+"""Structured requests stay in the burst, and get what stock steps give them."""
+
+import random
+import threading
+from contextlib import contextmanager
+from functools import partial
+from unittest.mock import patch
+
+import pytest
+from vllm.platforms import current_platform
+
+from benchmarks.common import byte_tokenizer
+from tests import models
+from tests.cuda.engines import UNCOMPILED, cuda_engine
+from tests.e2e import traffic
+from tests.e2e.options import assert_same_output
+from tests.engines import Answer, Engine, greedy
+from tests.structures import STRUCTURES, assert_valid, structured
+from vllm_plugin_zero.stages.matchers import Matchers
+
+CUDA = current_platform.is_cuda()
+pytestmark = [pytest.mark.gpu] * CUDA
+# In 16 bits, logprobs often tie.
+start = partial(cuda_engine, **UNCOMPILED, dtype="float32") if CUDA else Engine
+PROMPTS = models.random_prompts([4, 9, 17])
+K = 4
+NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 3}
+SAMPLING = [
+    {"logprobs": 3},
+    {"temperature": 1.2, "seed": 1, "top_k": 6, "top_p": 0.9, "n": 2},
+    {"temperature": 0.8, "seed": 2, "repetition_penalty": 1.4, "min_tokens": 9},
+]
+ENGINES = {
+    "xgrammar": {},
+    "guidance, sync, no thread": {
+        "backend": "guidance",
+        "async_scheduling": False,
+        "env": {"VLLM_ZERO_NO_THREAD": "1"},
+    },
+    "ngram": {"speculative_config": NGRAM | {"num_speculative_tokens": K}},
+    "ngram, guidance, sync": {
+        "backend": "guidance",
+        "async_scheduling": False,
+        "speculative_config": NGRAM | {"num_speculative_tokens": K},
+    },
+}
+
+
+@pytest.fixture(scope="module", params=list(ENGINES)[: 3 if CUDA else None])
+def engine(request, llama):
+    options = dict(ENGINES[request.param])
+    grammars = {
+        "backend": options.pop("backend", "xgrammar"),
+        "disable_any_whitespace": True,  # Or a random model would write little else.
+    }
+    with start(llama, structured_outputs_config=grammars, **options) as engine:
+        engine.backend = grammars["backend"]
+        engine.drafts = K if "speculative_config" in options else None
+        yield engine
+
+
+def check(engine, prompts, params, rounds=5):
+    with engine.stock_steps():
+        expected = engine.outputs(prompts, params)
+    with engine.bursts_of(rounds, engine.drafts):
+        outputs = engine.outputs(prompts, params)
+    for ours, theirs in zip(outputs, expected, strict=True):
+        assert_same_output(ours, theirs, params)
+    assert engine.stats["fallbacks"] == {}
+    assert engine.stats["burst_tokens"] > 0
+    engine.assert_idle()
+    return outputs
+
+
+@pytest.mark.parametrize("name", STRUCTURES)
+def test_each_kind_of_structure(engine, name):
+    if (name, engine.backend) == ("structural_tag", "guidance"):
+        pytest.skip("guidance takes only the older format of tags")
+    most = 30 if name == "json_object" else 80
+    params = [greedy(most, **structured(name), **options) for options in SAMPLING]
+    outputs = check(engine, PROMPTS, params)
+    for completion in (c for output in outputs[:2] for c in output.outputs):
+        if name != "json_object" or completion.finish_reason == "stop":
+            assert_valid(name, completion)
+
+
+def test_plain_requests_burst_beside_one_that_is_cut_short(engine):
+    params = [greedy(30), greedy(13, **structured("json")), greedy(25, temperature=0)]
+    outputs = check(engine, PROMPTS, params, rounds=16)
+    assert [len(output.outputs[0].token_ids) for output in outputs] == [30, 13, 25]
+    assert engine.stats["burst_tokens"] >= 60
+
+
+def test_a_grammar_that_fails_ends_its_request_alone(engine):
+    # The second character must be a digit, and none is allowed.
+    only = byte_tokenizer().encode("abcdefghijklmnopqrstuvwxyz(")
+    failing = greedy(30, allowed_token_ids=only, **structured("grammar"))
+    params = [failing, greedy(30, **structured("regex")), greedy(30)]
+    outputs = check(engine, PROMPTS, params, rounds=8)
+    reasons = [output.outputs[0].finish_reason for output in outputs]
+    assert reasons == ["error", "stop", "length"]
+
+
+@pytest.mark.parametrize("seed", range(1 if CUDA else 4))
+def test_arrivals_aborts_and_preemptions(engine, seed):
+    rng = random.Random(seed)
+    requests = [
+        {
+            "prompt": prompt,
+            "params": greedy(60, **structured(rng.choice(["json", "regex"]))),
+            "arrives": rng.randrange(10),
+            "aborted_after": rng.choice([None, None, 3]),
+        }
+        for prompt in PROMPTS
+    ]
+    # This one forces a long run of stock steps, after which the worker must catch up.
+    stock_only = {"prompt": [9], "params": greedy(36, logprobs=21), "arrives": 5}
+    requests += [stock_only | {"aborted_after": None}] * (seed % 2 == 0)
+    with engine.stock_steps():
+        expected = engine.generate(
+            [r["prompt"] for r in requests], [r["params"] for r in requests]
+        )
+    with engine.bursts_of(3, engine.drafts), engine.counting():
+        answers = traffic.play(engine, requests, {rng.randrange(3, 14)})
+    traffic.assert_nothing_lost(requests, answers, expected)
+    assert engine.stats["burst_tokens"] > 0
+    engine.assert_idle()
+
+
+def test_fixed_text_is_drafted(engine):
+    if not engine.drafts:
+        pytest.skip("needs speculation")
+    [output] = check(engine, PROMPTS[:1], greedy(80, **structured("json")), rounds=1)
+    assert engine.stats["rounds"] < 0.5 * len(output.outputs[0].token_ids)
+    assert engine.stats["accepted"] > 20
+
+
+@contextmanager
+def compiling(before):
+    """Call `before` as the worker starts on a grammar."""
+    original = Matchers._compile
+    with patch.object(Matchers, "_compile", lambda *args: before() or original(*args)):
+        yield
+
+
+def test_a_grammar_that_is_still_compiling_holds_nobody_up(engine):
+    params = [greedy(80, **structured("json")), greedy(60)]
+    with engine.stock_steps():
+        expected = engine.generate(PROMPTS[:2], params)
+    front, compiled, answers = engine.llm.llm_engine, threading.Event(), {}
+    with compiling(lambda: not compiled.wait(60)), engine.counting():
+        front.add_request("0", {"prompt_token_ids": PROMPTS[0]}, params[0])
+        while not front.step():  # Until its prefill.
+            pass
+        front.add_request("1", {"prompt_token_ids": PROMPTS[1]}, params[1])
+        while front.has_unfinished_requests():
+            for output in front.step():
+                answers[output.request_id] = Answer.of(output.outputs[0])
+                if output.finished and output.request_id == "1":
+                    assert "0" not in answers or len(answers["0"].tokens) < 12
+                    compiled.set()
+    assert [answers["0"], answers["1"]] == expected
+    assert engine.stats["fallbacks"] == {}
+    assert engine.stats["burst_tokens"] > 90
+
+
+def test_a_grammar_that_fails_only_in_the_worker_takes_stock_steps(engine):
+    params = greedy(80, **structured("regex"))
+    with engine.stock_steps():
+        expected = engine.generate(PROMPTS[:1], params)
+    with compiling(lambda: 1 / 0):
+        assert engine.generate(PROMPTS[:1], params) == expected
+    assert list(engine.stats["fallbacks"]) == ["grammar failed in worker"]
+    engine.assert_idle()
+
+
+def test_the_grammar_starts_where_the_reasoning_ends(tmp_path):
+    model = models.save_model(tmp_path, "llama", vocab_size=258)
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<think>", "</think>"])
+    tokenizer.save_pretrained(tmp_path)
+    prompts = [tokenizer.encode(f"{text}<think>") for text in ("a", "bc", "def")]
+    with start(model, reasoning_parser="deepseek_r1") as engine:
+        engine.drafts = None
+        params = [
+            greedy(50, thinking_token_budget=n, **structured("regex")) for n in (2, 7, 11)
+        ]
+        for output in check(engine, prompts, params, rounds=8):
+            thought, answer = output.outputs[0].text.split("</think>")
+            assert thought
+            assert STRUCTURES["regex"][1](answer)

@@ -1,0 +1,1 @@
+"""The Numba kernels of the stage that each module is named after."""

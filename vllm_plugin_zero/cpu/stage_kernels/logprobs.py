@@ -1,0 +1,105 @@
+"""Numba kernels for `stages/logprobs.py`."""
+
+import math
+
+import numpy as np
+
+from vllm_plugin_zero.cpu.kernels.compiler import inlined
+from vllm_plugin_zero.cpu.kernels.launch import kernel
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    Pointer,
+    at,
+    load,
+    scratch,
+)
+from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
+from vllm_plugin_zero.executor.buffers import (
+    COUNT,
+    Batch,
+    Logits,
+    Results,
+    Verdict,
+)
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.stages.logprobs import ENTRY, RANK, VALUES, LogprobBuffers
+
+# Logits that one vector pass summarises, so that most need no closer look.
+_CHUNK = 256
+
+
+def keep_logprobs(
+    shape: RoundShape,
+    batch: Batch,
+    logits: Logits,
+    verdict: Verdict,
+    results: Results,
+    buffers: LogprobBuffers,
+) -> None:
+    _keep_logprobs[shape.tokens, 8 * logits.vocab_size](
+        batch, logits, verdict, results, buffers, shape.width
+    )
+
+
+@inlined
+def _most_likely(scores: Pointer, size: int, ids: Pointer, count: int) -> None:
+    """Fill `ids` in descending order of their scores. Among ties, lower ids win."""
+    found, worst = 0, np.float32(-np.inf)
+    for first in range(0, size, _CHUNK):
+        stop = min(first + _CHUNK, size)
+        if found == count and largest(at(scores, first), stop - first) <= worst:
+            continue
+        for token in range(first, stop):
+            score = load(scores, token)
+            if found < count or score > worst:
+                place, found = min(found, count - 1), min(found + 1, count)
+                while place and load(scores, ids[place - 1]) < score:
+                    ids[place], place = ids[place - 1], place - 1
+                ids[place] = token
+                worst = load(scores, ids[found - 1])
+
+
+@inlined
+def _log_sum_exp(scores: Pointer, size: int, weights: Pointer) -> float:
+    peak, mass = largest(scores, size), 0.0
+    for first in range(0, size, _CHUNK):
+        chunk, count = at(scores, first), min(_CHUNK, size - first)
+        for i in range(count):
+            weights[i] = exp(load(chunk, i) - peak)
+        mass += add_up(weights, count)
+    return peak + math.log(mass)
+
+
+@kernel
+def _keep_logprobs(
+    start: int,
+    stop: int,
+    batch: Batch,
+    logits: Logits,
+    verdict: Verdict,
+    results: Results,
+    buffers: LogprobBuffers,
+    width: int,
+) -> None:
+    weights, size = scratch(_CHUNK, np.float32), logits.vocab_size
+    for place in range(start, stop):
+        i, j = divmod(place, width)
+        row = batch.live_rows[i]
+        if row < 0 or buffers.alternatives[row] < 0 or j >= verdict.lens[i]:
+            continue
+        scores = at(logits.data, place * logits.stride)
+        alternatives = min(np.int64(buffers.alternatives[row]), size)
+        delivered = results.data[i * results.stride + COUNT]
+        entry = (i * buffers.most_tokens + delivered + j) * ENTRY
+        ids, values = at(buffers.words, entry), at(buffers.floats, entry + VALUES)
+
+        ids[0] = verdict.token_ids[i * verdict.stride + j]
+        if alternatives:
+            _most_likely(scores, size, at(ids, 1), alternatives)
+        normaliser = _log_sum_exp(scores, size, weights) if buffers.normalise else 0.0
+        buffers.normalisers[place] = normaliser
+        for column in range(alternatives + 1):
+            values[column] = load(scores, ids[column]) - normaliser
+        chosen, rank = load(scores, ids[0]), np.int32(0)
+        for token in range(size):
+            rank = np.int32(rank + np.int32(load(scores, token) >= chosen))
+        ids[RANK] = rank

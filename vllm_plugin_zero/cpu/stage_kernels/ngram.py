@@ -1,0 +1,38 @@
+"""Numba kernels for `stages/drafters/history.py`."""
+
+import torch
+
+from vllm_plugin_zero.cpu.kernels.launch import kernel
+from vllm_plugin_zero.cpu.kernels.pointers import Pointer
+
+
+def measure_ngram(
+    rows: torch.Tensor,
+    scores: torch.Tensor,
+    total_len: torch.Tensor,
+    lens: torch.Tensor,
+    num_scores: int,
+    radix: int,
+) -> None:
+    _measure_ngram[len(rows)](rows, scores, total_len, lens, num_scores, radix)
+
+
+@kernel
+def _measure_ngram(
+    start: int,
+    stop: int,
+    rows: Pointer,
+    scores: Pointer,
+    total_len: Pointer,
+    lens: Pointer,
+    num_scores: int,
+    radix: int,
+) -> None:
+    for i in range(start, stop):
+        best = 0
+        for j in range(num_scores):
+            best = max(best, scores[i * num_scores + j])
+        lens[i] = 0
+        if best > 0 and rows[i] >= 0:
+            length, position = divmod(best - 1, radix)
+            lens[i] = total_len[rows[i]] - position - length

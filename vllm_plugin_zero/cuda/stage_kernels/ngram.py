@@ -1,0 +1,38 @@
+"""Triton kernels for `stages/drafters/history.py`."""
+
+import torch
+import triton
+import triton.language as tl
+
+
+def measure_ngram(
+    rows: torch.Tensor,
+    scores: torch.Tensor,
+    total_len: torch.Tensor,
+    lens: torch.Tensor,
+    num_scores: int,
+    radix: int,
+) -> None:
+    block = triton.next_power_of_2(num_scores)
+    _measure_ngram[(len(rows),)](
+        rows, scores, total_len, lens, num_scores, radix, block, num_warps=1
+    )
+
+
+@triton.jit
+def _measure_ngram(
+    rows: tl.tensor,
+    scores: tl.tensor,
+    total_len: tl.tensor,
+    lens: tl.tensor,
+    num_scores: tl.constexpr,
+    radix: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    i, j = tl.program_id(0), tl.arange(0, BLOCK)
+    row = tl.load(rows + i)
+    best = tl.max(tl.load(scores + i * num_scores + j, mask=j < num_scores, other=0))
+    matched = (best > 0) & (row >= 0)
+    end = (best - 1) // radix + (best - 1) % radix
+    following = tl.load(total_len + row, mask=matched, other=0) - end
+    tl.store(lens + i, tl.where(matched, following, 0))

@@ -1,0 +1,83 @@
+"""Builds the executor for a runner's loaded model, or says why there can be none."""
+
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+from vllm_plugin_zero.config import Switches
+from vllm_plugin_zero.engine.batch_sizes import batch_sizes
+from vllm_plugin_zero.engine.eligibility import first_reason
+from vllm_plugin_zero.executor import (
+    QueryManager,
+    ZeroOverheadExecutor,
+    ZeroOverheadSpecContext,
+)
+from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Results
+from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.recordings import Recordings
+from vllm_plugin_zero.executor.stage import Workspace
+from vllm_plugin_zero.stages.attention import attention_blocker
+from vllm_plugin_zero.stages.drafters.choice import drafter_blocker, make_drafter
+from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
+
+# Logit bias, penalties and bad words.
+_BUILT_IN_LOGITS_PROCESSORS = 3
+
+
+def model_blocker(runner: GPUModelRunner) -> str | None:
+    checks = {
+        "model with its own step logic": (
+            type(runner.model_state) is not DefaultModelState
+            or type(runner.sampler) is not Sampler
+        ),
+        "custom logits processors": (
+            len(runner.sampler.logits_processors) > _BUILT_IN_LOGITS_PROCESSORS
+        ),
+    }
+    return (
+        first_reason(checks)
+        or attention_blocker(runner.attn_groups, runner.num_speculative_steps)
+        or drafter_blocker(runner)
+    )
+
+
+def make_executor(
+    runner: GPUModelRunner, device: Device
+) -> tuple[Pipeline, ZeroOverheadExecutor]:
+    config, switches = runner.vllm_config, Switches.from_env()
+    sizes = batch_sizes(config)
+    workspace = _workspace(runner, device, sizes[-1], switches.max_rounds)
+    pipeline = Pipeline(runner, workspace, make_drafter(runner, workspace))
+    recorded = not config.model_config.enforce_eager
+    recordings = Recordings(pipeline.round, sizes, supersets, COMMON_OPTIONS, recorded)
+    return pipeline, ZeroOverheadExecutor(
+        pipeline.round, recordings, config.max_concurrent_batches, not switches.no_thread
+    )
+
+
+def _workspace(
+    runner: GPUModelRunner, device: Device, batch_size: int, rounds: int
+) -> Workspace:
+    states, width = runner.req_states, runner.num_speculative_steps + 1
+    token_counts = runner.sampler.penalties_state.output_bin_counts
+    return Workspace(
+        device=device,
+        queries=QueryManager(runner.max_num_reqs, runner.vocab_size, device),
+        context=ZeroOverheadSpecContext(states.draft_tokens),
+        requests=RequestTensors(
+            num_computed=states.num_computed_tokens.gpu,
+            total_len=states.total_len.gpu,
+            last_sampled=states.last_sampled_tokens,
+            token_ids=states.all_token_ids.gpu,
+            draft_tokens=states.draft_tokens,
+            token_counts=token_counts,
+            max_model_len=states.all_token_ids.gpu.stride(0),
+            num_drafts=states.draft_tokens.shape[1],
+            vocab_size=token_counts.stride(0),
+        ),
+        inputs=ModelInputs(
+            *(getattr(runner.input_buffers, name) for name in ModelInputs._fields)
+        ),
+        batch=Batch.allocate(batch_size, width, device.torch_device),
+        results=Results.allocate(batch_size, rounds, width, device.torch_device),
+    )

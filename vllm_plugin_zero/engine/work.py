@@ -1,0 +1,41 @@
+"""The FLOPs and bytes of a step or a burst, by vLLM's analytic model."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from vllm.v1.metrics.perf import ExecutionContext, ModelMetrics, PerfStats
+
+
+class Row(NamedTuple):
+    """One request's part in a step."""
+
+    request_id: str
+    is_prefill: bool
+    computed: int  # Tokens in the KV cache beforehand; for a decode, an upper bound.
+    width: int  # Tokens that the model ran in each round.
+    rounds: int = 1
+    tokens: int = 0  # Tokens generated.
+    drafted: int = 0
+    accepted: int = 0
+
+
+def step_work(model: ModelMetrics, rows: Sequence[Row]) -> PerfStats:
+    """For one device. Each round reads the weights anew, so rounds count apart.
+
+    The model is linear in the context, so the rounds between two rows' ends are
+    evaluated once, at their mean context.
+    """
+    work, first = PerfStats(), 0
+    for end in sorted({row.rounds for row in rows} - {0}):
+        context, rounds = ExecutionContext(), end - first
+        for row in rows:
+            if row.rounds >= end:
+                progress = (first + end - 1) / 2 * row.tokens / row.rounds
+                context.add(
+                    row.width, row.computed + progress + row.width, row.is_prefill
+                )
+        work.num_flops_per_gpu += round(rounds * model.get_num_flops(context))
+        work.num_read_bytes_per_gpu += round(rounds * model.get_read_bytes(context))
+        work.num_write_bytes_per_gpu += round(rounds * model.get_write_bytes(context))
+        first = end
+    return work

@@ -1,0 +1,1 @@
+"""Patches that carry measurements out of vLLM. Each module has an `apply()`."""

@@ -1,0 +1,50 @@
+"""Which requests may burst: those whose every option somebody is known to serve."""
+
+from functools import cache
+from typing import Any
+
+import msgspec
+from vllm import SamplingParams
+from vllm.v1.request import Request
+
+from vllm_plugin_zero.stages.pipeline import STAGES
+
+# The fields of `SamplingParams` that no decode step reads.
+OUTSIDE_ROUNDS = (
+    # The front end's.
+    *("n", "stop", "include_stop_str_in_output", "output_text_buffer_length"),
+    *("detokenize", "skip_special_tokens", "spaces_between_special_tokens"),
+    *("output_kind", "stream_interval", "skip_clone"),
+    *("flat_logprobs", "_detokenize_logprobs"),
+    # The scheduler's.
+    *("repetition_detection", "skip_reading_prefix_cache"),
+    # A prefill's.
+    *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
+    # These take effect only in an engine that never bursts.
+    *("watermarking", "_watermarking_skipped", "routed_experts_prompt_start"),
+)
+
+
+def request_blocker(request: Request) -> str | None:
+    """Why the steps that this request takes part in must be stock steps."""
+    params = request.sampling_params
+    if request.resumable:
+        return "streaming input"
+    for name, default in unclaimed_fields(type(params)).items():
+        value = getattr(params, name)
+        if type(value) is not type(default) or value != default:
+            return name
+    return next(filter(None, (stage.blocker(params) for stage in STAGES)), None)
+
+
+@cache
+def unclaimed_fields(kind: type[SamplingParams]) -> dict[str, Any]:
+    """With their defaults. An option that a later vLLM adds ends up here."""
+    claimed = {*OUTSIDE_ROUNDS, *(name for stage in STAGES for name in stage.fields)}
+    return {
+        field.name: field.default
+        if field.default_factory is msgspec.NODEFAULT
+        else field.default_factory()
+        for field in msgspec.structs.fields(kind)
+        if field.name not in claimed
+    }

@@ -1,0 +1,47 @@
+"""What the stages of vLLM's models have in common."""
+
+from typing import TYPE_CHECKING, ClassVar
+
+import torch
+from vllm import SamplingParams
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+
+from vllm_plugin_zero.executor.stage import Stage, Workspace
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
+else:
+    Runner = "GPUModelRunner"  # The scheduler reads `fields`, and needs no runner.
+
+
+class VllmStage(Stage):
+    # The fields of `SamplingParams` that it serves.
+    fields: ClassVar[tuple[str, ...]] = ()
+    # Optional stages that must run whenever this one does.
+    needs: tuple[str, ...] = ()
+
+    def __init__(self, runner: Runner, workspace: Workspace) -> None:
+        self.runner, self.workspace = runner, workspace
+        self.queries = workspace.queries
+        self.set_up()
+
+    def set_up(self) -> None:
+        """Add the stage's tables and buffers."""
+
+    @classmethod
+    def applies(cls, runner: Runner) -> bool:
+        """Whether this engine has any use for it."""
+        return True
+
+    @classmethod
+    def blocker(cls, params: SamplingParams) -> str | None:
+        """Why it cannot serve these values of its fields."""
+        return None
+
+    def wanted(self, params: SamplingParams) -> bool:
+        """Whether a request asks for this optional stage."""
+        raise NotImplementedError
+
+    def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
+        """A copy of one of vLLM's per-request values that keeps its address."""
+        return self.queries.add_table(moving.dtype, lambda q: moving.np[q.row], fill)

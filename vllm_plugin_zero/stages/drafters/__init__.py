@@ -1,0 +1,1 @@
+"""vLLM's speculators as stages. Their state is shared with stock steps."""

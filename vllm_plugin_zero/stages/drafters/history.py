@@ -1,0 +1,61 @@
+"""Drafters that look their proposals up in earlier tokens."""
+
+import torch
+
+from vllm_plugin_zero.executor import SpecStepKind
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.drafters.base import Drafter
+
+
+class HistoryDrafter(Drafter):
+    """One lookup yields all K tokens, so the other proposal steps launch nothing."""
+
+    def num_proposals(self, shape: RoundShape) -> int:
+        return self.speculator.num_speculative_steps
+
+    def propose(self, state: RoundState) -> None:
+        if state.context.step_kind != SpecStepKind.FIRST_PROPOSAL:
+            return
+        self.speculator.propose(
+            self.input_batch(state),
+            attn_metadata=None,
+            slot_mappings=None,
+            last_hidden_states=None,
+            aux_hidden_states=None,
+            num_sampled=state.context.accepted_lens,
+            num_rejected=state.batch.num_rejected,
+            last_sampled=self.workspace.requests.last_sampled,
+            next_prefill_tokens=None,
+            temperature=self.queries.temperature,
+            seeds=self.queries.seeds,
+        )
+
+
+class SuffixDrafter(HistoryDrafter):
+    def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        return self.speculator.drafts, self.speculator.num_valid
+
+
+class NgramDrafter(HistoryDrafter):
+    """vLLM's lookup pads its drafts with filler and does not say how much.
+
+    So a kernel counts the tokens that follow the best match. It finds that match in the
+    lookup's scores, which are `length * radix + position + 1`, or 0 for no match.
+    """
+
+    def set_up(self) -> None:
+        super().set_up()
+        self._lens = torch.zeros_like(self.workspace.requests.total_len)
+
+    def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        speculator = self.speculator
+        self.workspace.device.kernels("ngram").measure_ngram(
+            rows,
+            scores=speculator.scratch,
+            total_len=self.workspace.requests.total_len,
+            lens=self._lens,
+            num_scores=speculator.n_blocks,
+            radix=speculator.max_model_len + 1,
+        )
+        return speculator.drafts, self._lens

@@ -1,0 +1,137 @@
+"""Drafters that run a model of their own, one pass for each proposal.
+
+`Speculator.propose` builds metadata on the host and replays graphs of its own, so
+rounds call the passes that those graphs hold.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from vllm.config import CUDAGraphMode
+from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator as standalone
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as dependent
+from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
+
+from vllm_plugin_zero.executor import SpecStepKind
+from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.attention import StaticAttention, map_block_tables
+from vllm_plugin_zero.stages.drafters.base import Drafter
+
+_EAGER = CUDAGraphMode.NONE
+# A pass's token count, and its attention metadata and slot mappings.
+FirstPass = tuple[int, tuple[object, ...]]
+
+
+class ModelDrafter(Drafter):
+    def set_up(self) -> None:
+        super().set_up()
+        buffers, groups = self.speculator.input_buffers, self.speculator.attn_groups
+        self._decode_attention = StaticAttention(self.runner, buffers, groups)
+
+    def plan(self, shape: RoundShape) -> None:
+        super().plan(shape)
+        self._decode_attention.plan(shape.batch_size, 1)
+
+    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+        map_block_tables(self.runner.block_tables, self.speculator.attn_groups)
+
+    def num_proposals(self, shape: RoundShape) -> int:
+        # The first pass is never skipped: it keeps the draft's KV cache whole.
+        return max(shape.drafts, 1)
+
+    def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return self.speculator.draft_tokens, None
+
+    def propose(self, state: RoundState) -> None:
+        speculator, (size, drafts, _) = self.speculator, state.shape
+        scored, live_rows = self.input_batch(state), state.context.accepted_seq_ids
+        step = state.context.num_proposals - 1
+        with self.runner.draft_context():
+            speculator.current_draft_step.fill_(step)
+            if state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
+                speculator._copy_request_inputs(
+                    size, live_rows, self.queries.temperature, self.queries.seeds
+                )
+                tokens, attention = self._load_first_pass(state, scored)
+                speculator.on_prefill_begin(size)
+                speculator._prefill(size, tokens, *attention, None, _EAGER)
+                speculator.on_prefill_end(size)
+                return
+
+            if step == 1:
+                padded = BatchExecutionDescriptor(_EAGER, num_tokens=size, num_reqs=size)
+                rejected = state.batch.num_rejected
+                speculator._prepare_decode_inputs(scored, rejected, size, False, padded)
+                speculator.on_multi_step_decode_begin(size)
+            positions = speculator.input_buffers.positions
+            attention = self._decode_attention.refresh(live_rows, positions, 1)
+            speculator._decode(size, size, *attention, None, _EAGER, drafts)
+            if step == drafts - 1:
+                speculator.on_multi_step_decode_end(size)
+
+    def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
+        """Fill the inputs from the accepted tokens."""
+        raise NotImplementedError
+
+
+class DraftModelDrafter(ModelDrafter):
+    """A separate model, whose first pass also takes the newly sampled token."""
+
+    def set_up(self) -> None:
+        super().set_up()
+        own = self.speculator
+        self._first_attention = StaticAttention(
+            self.runner, own.input_buffers, own.attn_groups, own.expanded_slot_mappings
+        )
+
+    def plan(self, shape: RoundShape) -> None:
+        super().plan(shape)
+        self._first_attention.plan(shape.batch_size, shape.width + 1)
+
+    def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
+        speculator = self.speculator
+        tokens = standalone.prepare_prefill_inputs(
+            input_buffers=speculator.input_buffers,
+            input_batch=scored,
+            last_sampled=self.workspace.requests.last_sampled,
+            num_rejected=state.batch.num_rejected,
+            expanded_input_ids=speculator.expanded_input_ids,
+            expanded_positions=speculator.expanded_positions,
+            last_token_indices=speculator.last_token_indices,
+            max_num_reqs=speculator.max_num_reqs,
+            max_model_len=speculator.max_model_len,
+        )
+        return tokens, self._first_attention.refresh(
+            state.context.accepted_seq_ids,
+            speculator.expanded_positions,
+            tokens // scored.num_reqs,
+        )
+
+
+class EagleDrafter(ModelDrafter):
+    """EAGLE, EAGLE-3 or MTP: a head on the target's hidden states and metadata."""
+
+    def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
+        speculator = self.speculator
+        if state.aux_hidden:
+            aux_hidden = torch.cat(state.aux_hidden, dim=-1)
+            hidden = speculator.model.combine_hidden_states(aux_hidden)
+        else:
+            hidden = get_drafter_hidden_states(self.runner.model, state.hidden)
+        speculator.hidden_states[: scored.num_tokens].copy_(hidden)
+        dependent.prepare_prefill_inputs(
+            speculator.last_token_indices,
+            speculator.current_draft_step,
+            speculator.input_buffers,
+            scored,
+            state.context.accepted_lens,
+            state.batch.num_rejected,
+            self.workspace.requests.last_sampled,
+            self.runner.req_states.next_prefill_tokens,
+            speculator.max_num_reqs,
+        )
+        return scored.num_tokens, state.attention

@@ -1,0 +1,222 @@
+"""Structured output: masks the tokens that a request's grammar forbids.
+
+A mask depends on the last token, but the next forward pass does not depend on the mask.
+So the host works while the device does:
+
+    device   forward n | mask, sample n | forward n+1            | mask, sample n+1
+    host                                | read n, advance, fill  |
+"""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+from vllm.sampling_params import SamplingType
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import NewRequestData
+
+from vllm_plugin_zero.executor.buffers import Logits
+from vllm_plugin_zero.executor.burst import BurstResult
+from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.recordings import Ranks
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import GuidingStage, RoundState
+from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.base import Runner, VllmStage
+from vllm_plugin_zero.stages.matchers import Matcher, Matchers, Reasoning
+
+# A request's progress is its length, this many of its last tokens, and its drafts.
+RECENT = 32
+# How long a burst that has no other request waits for a grammar to compile.
+_PATIENCE_SECONDS = 0.01
+
+
+class _Shared(NamedTuple):
+    """A buffer on both sides. The host writes its own only after waiting for a mark."""
+
+    device: torch.Tensor
+    host: torch.Tensor
+
+    def send(self) -> None:
+        self.device.copy_(self.host, non_blocking=True)
+
+    def first(self, count: int) -> "_Shared":
+        return _Shared(self.device[:count], self.host[:count])
+
+
+class Grammar(VllmStage, GuidingStage):
+    name, optional = "grammar", True
+    fields = ("structured_outputs",)
+
+    @classmethod
+    def applies(cls, runner: Runner) -> bool:
+        return not runner.model_config.skip_tokenizer_init
+
+    def set_up(self) -> None:
+        device, batch = self.workspace.device, self.workspace.batch
+        size, tokens = len(batch.members), len(batch.token_rows)
+        self._num_drafts = drafts = self.workspace.requests.num_drafts
+
+        def shared(dtype: torch.dtype, *shape: int) -> _Shared:
+            tensor = torch.full(shape, -1, dtype=dtype, device=device.torch_device)
+            return _Shared(tensor, device.host_buffer(tensor))
+
+        self._kernels = device.kernels(self.name)
+        self._all_masks = shared(torch.int32, tokens, cdiv(self.runner.vocab_size, 32))
+        self._all_progress = shared(torch.int32, size, 1 + RECENT + drafts)
+        # For each scored token its row of the masks, or -1.
+        self._mask_rows = torch.full_like(batch.candidates, -1)
+        self._rows = torch.zeros_like(batch.members)
+        self._drafts = shared(torch.int64, size, drafts)
+        self._draft_lens = shared(torch.int32, size)
+
+        self._matchers = Matchers(self.runner.vllm_config, self._all_masks.host)
+        self._compiling: dict[str, Future[Matcher]] = {}
+        self._ready: dict[str, Matcher] = {}
+        self._guided: list[tuple[Query, Matcher]] = []
+        self._compile_kernels()
+
+    def wanted(self, params: SamplingParams) -> bool:
+        structure = params.structured_outputs
+        return structure is not None and not structure.all_constraints_none()
+
+    def admit(self, request: NewRequestData, reasoning: Reasoning) -> None:
+        self._compiling[request.req_id] = self._matchers.compile(request, reasoning)
+
+    def free(self, request_id: str) -> None:
+        self._ready.pop(request_id, None)
+        if (future := self._compiling.pop(request_id, None)) is not None:
+            future.cancel()
+
+    def guides(self, request_id: str) -> bool:
+        return request_id in self._ready or request_id in self._compiling
+
+    def unready(self, request_ids: Sequence[str], ranks: Ranks) -> dict[str, bool]:
+        """The requests that must sit this burst out, and whether each always will."""
+        futures = {r: self._compiling[r] for r in request_ids if r in self._compiling}
+        if len(futures) == len(request_ids):
+            wait(futures.values(), _PATIENCE_SECONDS, "FIRST_COMPLETED")
+        unready = {}
+        for request_id, future in futures.items():
+            if ranks.any(not future.done()):
+                unready[request_id] = False
+            elif ranks.any((error := future.exception()) is not None):
+                logger.warning("A worker could not compile a grammar: %r", error)
+                unready[request_id] = True
+            else:
+                self._ready[request_id] = self._compiling.pop(request_id).result()
+        return unready
+
+    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+        places = [i for i, query in enumerate(queries) if self.name in query.options]
+        if not places and not self._guided:
+            return
+        self._guided = [(queries[i], self._ready[queries[i].request_id]) for i in places]
+        self._shape, count, stride = shape, len(places), self._num_drafts + 1
+        self._masks = self._all_masks.first(count * stride)
+        self._progress = self._all_progress.first(count)
+        self._forcing = shape.drafts > 0 and any(map(self._may_force, queries))
+
+        mask_rows = np.full(len(self._mask_rows), -1, np.int32)
+        by_request = mask_rows[: shape.tokens].reshape(-1, shape.width)
+        by_request[places] = stride * np.arange(count)[:, None] + np.arange(shape.width)
+        self._mask_rows.copy_(self.queries.send(mask_rows))
+        rows = np.array([query.row for query, _ in self._guided], np.int64)
+        self._guided_rows = self._rows[:count].copy_(self.queries.send(rows))
+
+    def before_scoring(self) -> None:
+        progress, requests = self._progress, self.workspace.requests
+        self._kernels.report_progress(self._guided_rows, requests, progress.device)
+        progress.host.copy_(progress.device, non_blocking=True)
+        self._reported: Callable[[], object] = self.workspace.device.mark()
+        if self._forcing:  # Drafts are inputs of the forward pass, so it has to wait.
+            self._advance()
+            self._force_drafts()
+
+    def before_sampling(self) -> None:
+        if not self._forcing:
+            self._advance()
+        requests = {query.request_id: matcher.request for query, matcher in self._guided}
+        self._matchers.fill_masks(requests, self._next_drafts)
+        self._masks.send()
+
+    def run(self, state: RoundState) -> None:
+        # As in vLLM, raw logprobs are those of the masked logits.
+        logits = Logits.of(state.raw_logits)
+        self._kernels.mask_logits(logits, self._mask_rows, self._all_masks.device)
+
+    def collect(
+        self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
+    ) -> None:
+        """The device runs on after a rejected token, at which the scheduler will stop."""
+        for query, update in zip(queries, result.updates, strict=True):
+            matcher = self._ready.get(query.request_id)
+            if matcher is not None and matcher.failed_at is not None:
+                surplus = max(update.position - matcher.failed_at, 0)
+                del update.tokens[max(len(update.tokens) - surplus, 0) :]
+
+    def shutdown(self) -> None:
+        self._matchers.shutdown()
+
+    def _advance(self) -> None:
+        self._reported()
+        self._next_drafts: dict[str, list[int]] = {}
+        reports = self._progress.host.tolist()
+        for (query, matcher), report in zip(self._guided, reports, strict=True):
+            length, known = report[0], matcher.request.num_tokens
+            if length - known > RECENT:  # After many stock steps.
+                history = self.workspace.requests.token_ids[query.row]
+                self._matchers.advance(matcher, history[known:length].tolist())
+            elif length > known:
+                tokens = report[1 + RECENT - (length - known) : 1 + RECENT]
+                self._matchers.advance(matcher, tokens)
+            self._next_drafts[query.request_id] = report[1 + RECENT :][
+                : self._shape.drafts
+            ]
+
+    def _may_force(self, query: Query) -> bool:
+        """A seed's tokens depend on the drafts. A drafter's logits fit only its own."""
+        kind = query.params.sampling_type
+        return self.name in query.options and (
+            kind == SamplingType.GREEDY
+            or (
+                kind == SamplingType.RANDOM
+                and self.runner.speculator.draft_logits is None
+            )
+        )
+
+    def _force_drafts(self) -> None:
+        """Let text that the grammar dictates take the place of the first drafts."""
+        drafts, lens = self._drafts.host.numpy(), self._draft_lens.host.numpy()
+        count, lens[:] = self._shape.drafts, 0
+        for i, (query, matcher) in enumerate(self._guided):
+            own = self._next_drafts[query.request_id]
+            forced = (
+                self._matchers.forced_tokens(matcher) if self._may_force(query) else ()
+            )
+            if forced and own[: len(forced)] != forced[:count]:
+                own[: len(forced)] = forced[:count]
+                drafts[i, :count], lens[i] = own, min(len(forced), count)
+        if lens.any():
+            self._drafts.send()
+            self._draft_lens.send()
+            self._replace_drafts(self._guided_rows)
+
+    def _replace_drafts(self, rows: torch.Tensor) -> None:
+        self._kernels.replace_drafts(
+            rows,
+            self._drafts.device,
+            self._draft_lens.device,
+            self.workspace.requests,
+            self.workspace.context.proposal_lens,
+        )
+
+    def _compile_kernels(self) -> None:
+        """No recording holds these two, so their first launch would stall a burst."""
+        rows, requests = self._rows[:1], self.workspace.requests
+        self._kernels.report_progress(rows, requests, self._all_progress.device)
+        if self._num_drafts:
+            self._replace_drafts(rows)

@@ -1,0 +1,85 @@
+"""The order of a round's stages, and the sets of them that are recorded ahead."""
+
+from collections.abc import Collection, Sequence
+
+from vllm import SamplingParams
+
+from vllm_plugin_zero.executor.round import Round
+from vllm_plugin_zero.executor.stage import Workspace
+from vllm_plugin_zero.stages.bad_words import BadWords
+from vllm_plugin_zero.stages.base import Runner, VllmStage
+from vllm_plugin_zero.stages.bias import Bias
+from vllm_plugin_zero.stages.commit import Commit
+from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.stages.forward import Forward
+from vllm_plugin_zero.stages.grammar import Grammar
+from vllm_plugin_zero.stages.logprob_token_ids import LogprobTokenIds
+from vllm_plugin_zero.stages.logprobs import Logprobs
+from vllm_plugin_zero.stages.min_p import MinP
+from vllm_plugin_zero.stages.penalties import Penalties
+from vllm_plugin_zero.stages.prepare import Prepare
+from vllm_plugin_zero.stages.sample import Sample
+from vllm_plugin_zero.stages.temperature import Temperature
+from vllm_plugin_zero.stages.thinking_budget import ThinkingBudget
+from vllm_plugin_zero.stages.truncation import Truncation
+
+Stages = Sequence[type[VllmStage]]
+
+SCORING: Stages = Prepare, Forward
+# In the order of vLLM's sampler: biases add and penalties scale, so they do not commute.
+FINISHING: Stages = (
+    *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
+    *(Temperature, MinP, Truncation, Sample),
+    *(Logprobs, LogprobTokenIds, Commit),
+)
+STAGES: Stages = (*SCORING, *FINISHING)
+
+
+def _names(stages: Collection[type[VllmStage]]) -> frozenset[str]:
+    return frozenset(stage.name for stage in stages)
+
+
+# Greedy, and what most models' generation configs ask for.
+COMMON_OPTIONS = _names([]), _names([Temperature, Truncation])
+_ALL = _names([stage for stage in STAGES if stage.optional])
+# Up to here vLLM's top-p is seven launches, and an idle launch is a noticeable cost.
+_FEW_TOKENS = 64
+
+
+def supersets(tokens: int) -> list[frozenset[str]]:
+    """For a device that records only at start-up. A batch takes the first that fits."""
+    if tokens > _FEW_TOKENS:
+        return [_names([]), _ALL]
+    return [
+        _names([]),
+        _ALL - _names([Truncation, MinP, LogprobTokenIds, ThinkingBudget]),
+        _names([Penalties, Temperature, Truncation, Logprobs]),
+        _ALL,
+    ]
+
+
+class Pipeline:
+    """One engine's stages."""
+
+    def __init__(
+        self, runner: Runner, workspace: Workspace, drafter: Drafter | None
+    ) -> None:
+        scoring, finishing = (
+            [stage(runner, workspace) for stage in half if stage.applies(runner)]
+            for half in (SCORING, FINISHING)
+        )
+        self._optional = {stage.name: stage for stage in finishing if stage.optional}
+        self.drafter = drafter
+        self.grammar = next((s for s in finishing if isinstance(s, Grammar)), None)
+        if drafter is None:
+            self.round = Round(workspace, scoring, finishing, lambda shape: 0)
+        else:
+            stages = [*finishing, drafter]
+            self.round = Round(workspace, scoring, stages, drafter.num_proposals)
+
+    def options(self, params: SamplingParams) -> frozenset[str]:
+        """The optional stages that a request needs."""
+        names = [name for name, stage in self._optional.items() if stage.wanted(params)]
+        for name in names:  # Grows by what each one needs.
+            names += self._optional[name].needs
+        return frozenset(names)
