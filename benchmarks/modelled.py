@@ -7,12 +7,13 @@ import json
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks import arrivals, common
+from benchmarks import arrivals, common, schemas
 from benchmarks.gpu_check.models import save_config, save_eagle3
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Workload
 from vllm_plugin_zero.cli.harness import off_and_on, random_workload, take_turns
@@ -28,6 +29,17 @@ LAUNCH_SECONDS, KERNELS, PRODUCTS = 1.5e-6, 345, 113
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 2, 4, 8, 16, 32, 64, 128, 256],
     "prefill_cudagraph_capture_token_sizes": [32, 64, 128, 256, 512],
+}
+_TOP = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
+MIXES: dict[str, dict[str, Any]] = {
+    "greedy": {"temperature": 0},
+    "temperature": {"temperature": 0.7},
+    "penalty": {"temperature": 0, "repetition_penalty": 1.1},
+    "logprobs": {"logprobs": 0},
+    "top-p": {"temperature": 0.7, "top_p": 0.9},
+    "top-k and top-p": _TOP,
+    "top-k, top-p and a penalty": _TOP | {"repetition_penalty": 1.1},
+    "top-k, top-p and logprobs": _TOP | {"logprobs": 1},
 }
 
 
@@ -71,26 +83,61 @@ def show(label: str, figures: dict[str, Any]) -> None:
     print(f"{label}: {', '.join(pairs)}", flush=True)
 
 
-def measure(kind: str, args: Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
+@contextmanager
+def started(kind: str, args: Namespace, **options: Any) -> Iterator[list[EngineProcess]]:
+    """The switch off, and on."""
     config = save_config(MODEL, args.out / MODEL, tiny=False)
     kwargs = {
         "model": str(args.out / MODEL),
         "load_format": "dummy",
-        "skip_tokenizer_init": True,
         "enable_prefix_caching": False,
         "max_model_len": 2048,
         "max_num_seqs": BATCHES[-1],
-        "compilation_config": GRAPHS,
         "worker_extension_cls": "tests.mock_gpu.scripted_model.Controls",
     }
     if kind == "eagle3":
         kwargs["speculative_config"] = save_eagle3(config, args.out / "eagle3")
-    off, _, on = off_and_on(kwargs)
+    off, _, on = off_and_on(kwargs | options)
     with ExitStack() as stack:
         engines = []
         for mode in (off, on):  # One after the other, to share the compile cache.
-            engines.append(stack.enter_context(closing(EngineProcess(mode))))
+            log = args.out / f"modelled-{kind}-{mode.name}.log"
+            engines.append(stack.enter_context(closing(EngineProcess(mode, log))))
             print(f"{kind}, {mode.name}: {engines[-1].facts}", flush=True)
+        yield engines
+
+
+def request_options(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
+    """With vLLM's own capture sizes, at batch 8 and rounds of 1.5 ms."""
+    from transformers import AutoTokenizer
+    from vllm.sampling_params import StructuredOutputsParams
+
+    with started(kind, args, tokenizer=common.SMALL) as engines:
+        yield "recording", (recorded := engines[1].call(common.rpc, "recordings"))
+        common.verdict("graphs", recorded["graphs"], at_most=138)
+        common.verdict("seconds of recording", recorded["seconds"], at_most=15)
+        set_round_time(engines, 1.5)
+        for name, mix in MIXES.items():
+            workload = random_workload(8, arrivals.PROMPT_LEN, 128, 1000)
+            workload = replace(workload, sampling={"ignore_eos": True} | mix)
+            show(name, figures := steady(engines, workload, 1))
+            most = round(figures["off"]["kernels"], 1)
+            common.verdict("kernels", round(figures["on"]["kernels"], 1), at_most=most)
+            yield name, figures
+
+        answer = AutoTokenizer.from_pretrained(common.SMALL).encode(schemas.ORDERS_ANSWER)
+        structure = StructuredOutputsParams(json=schemas.ORDERS)
+        sampling = {"temperature": 0, "structured_outputs": structure}
+        workload = Workload("JSON", [answer] * 8, 384, sampling)
+        show("JSON", figures := steady(engines, workload, args.repeats))
+        common.verdict("idle", figures["on"]["idle"], at_most=0.05)
+        yield "JSON", figures
+
+
+def round_times(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
+    with started(
+        kind, args, skip_tokenizer_init=True, compilation_config=GRAPHS
+    ) as engines:
         for round_ms in ROUNDS_MS:
             set_round_time(engines, round_ms)
             for batch in BATCHES if "steady" in args.only else ():
@@ -117,8 +164,8 @@ def measure(kind: str, args: Namespace) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 if __name__ == "__main__":
-    kinds = ["plain", "eagle3"]
+    kinds = {"plain": round_times, "eagle3": round_times, "options": request_options}
     arguments = common.parse_arguments(__doc__, [*kinds, "steady", "arrivals"], repeats=3)
     for name in (name for name in kinds if name in arguments.only):
-        results = json.dumps(dict(measure(name, arguments)), indent=2)
+        results = json.dumps(dict(kinds[name](name, arguments)), indent=2)
         (arguments.out / f"modelled-{name}.json").write_text(results + "\n")

@@ -1,3 +1,4 @@
+import gc
 import operator
 import os
 
@@ -71,6 +72,14 @@ def no_write_past_a_requests_tokens():
 def shared_process_groups():
     """vLLM's groups are global, so an engine that ends must leave them to the rest."""
     with patch("vllm.v1.engine.core.cleanup_dist_env_and_memory"):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_collections(no_write_past_a_requests_tokens):
+    """vLLM collects garbage eight times for an engine. Spare it the imported modules."""
+    gc.freeze()
+    with patch("gc.freeze"), patch("gc.unfreeze"):
         yield
 
 

@@ -37,7 +37,26 @@ def test_each_problem_is_named():
 
 
 def test_the_contract_names_all_that_the_source_uses():
-    assert contract.from_source().keys() == contract.load().keys()
+    assert {*contract.used_names(), *contract.replaced_names()} == contract.load().keys()
+
+
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "Speculator._prefill",
+        "Speculator._copy_request_inputs",
+        "topk_topp_triton._TRITON_BUFFER_CACHE",
+        "Worker._make_model_runner",
+        "GPUModelRunner.capture_model",
+        "vllm.platforms.cuda.CudaPlatform",
+        "Request.num_output_placeholders",
+        "Request.num_stale_output_tokens",
+        "StructuredOutputManager._get_constraint_bounds",
+        "sample.penalties._penalties_kernel",
+    ],
+)
+def test_it_has_the_fragile_names(ending):
+    assert any(name.endswith(ending) for name in contract.load())
 
 
 @pytest.mark.parametrize(
@@ -46,6 +65,8 @@ def test_the_contract_names_all_that_the_source_uses():
         ("vllm.v1.gone.Thing", "", "is missing"),
         (f"{SCHEDULER}.gone", "", "is missing"),
         (f"{SCHEDULER}.add_request", "(self)", "takes (self, request), not (self)"),
+        ("vllm.platforms.cuda.Gone", "", "is missing"),
+        ("vllm.v1.worker.gpu.sample.min_p.apply_min_p", "source 0", "has changed"),
     ],
 )
 def test_a_change_in_vllm_is_reported(name, parameters, complaint):

@@ -92,7 +92,9 @@ def test_greedy_equals_plain_decoding(trio, rounds, drafts):
         trio.check(PROMPTS, greedy(50))
     stats = trio.zero.stats
     # A queued burst of 16 books 80 tokens, which may reach the model's length.
-    assert set(stats["fallbacks"]) <= ({"speculation near max_model_len"} if rounds == 16 else set())
+    assert set(stats["fallbacks"]) <= (
+        {"speculation near max_model_len"} if rounds == 16 else set()
+    )
     assert stats["step_kinds"]["FIRST_PROPOSAL"] == stats["rounds"]
     if drafts == K:
         assert stats["step_kinds"]["OTHER_PROPOSAL"] == (K - 1) * stats["rounds"]

@@ -1,5 +1,7 @@
 """Random arrivals, aborts and preemptions, played against a real engine."""
 
+import time
+
 from hypothesis import assume
 from hypothesis import strategies as st
 
@@ -53,6 +55,11 @@ def play(engine, requests, preempt_all_at):
             engine.scheduler.reset_prefix_cache(reset_running_requests=True)
         for output in front.step():
             answers[int(output.request_id)] = Answer.of(output.outputs[0])
+        if (
+            engine.scheduler.get_num_unfinished_requests()
+            and not engine.scheduler.running
+        ):
+            time.sleep(0.005)  # A grammar is compiling.
         if step >= last_event and not front.has_unfinished_requests():
             return answers
     raise AssertionError("a request never finished")

@@ -1,12 +1,14 @@
 """The answers of a timed device, whose kernels compute nothing.
 
 Every token is `TOKEN`. A request with stop ids emits its first stop id as its n-th token,
-where n is the first id of its prompt. Drafts are accepted in a fixed cycle.
+where n is the first id of its prompt. Drafts are accepted in a fixed cycle. A structured
+request repeats its prompt, which must obey its grammar.
 """
 
 import time
 from collections import deque
 from functools import partialmethod
+from itertools import islice
 
 import numpy as np
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -14,6 +16,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from tests.mock_gpu.native import state
 from vllm_plugin_zero.engine import runner as our_runner
 from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
+from vllm_plugin_zero.executor.recordings import Recordings
+from vllm_plugin_zero.stages.grammar import RECENT, Grammar
 
 TOKEN = 5
 ACCEPTED = np.array([3, 1, 0, 2])
@@ -21,6 +25,9 @@ MOST_SLOTS = 4096
 
 # By request slot: tokens until its end, its last token, and its rounds so far.
 left, last, rounds_done = np.zeros((3, MOST_SLOTS), int)
+# By the slot of a structured request: the tokens that it has yet to repeat.
+scripts = {}
+recording_seconds = []
 bursts = deque()
 steps = []
 
@@ -37,9 +44,19 @@ def advance(slots, rounds, drafts):
     return accepted, counts, live, np.where(left[slots], TOKEN, last[slots])
 
 
-def write_tokens(tokens, counts, final):
+def recite(slots, counts):
+    """By place in the batch, the next tokens of the structured requests."""
+    if not scripts:
+        return {}
+    places = ((i, scripts.get(slot)) for i, slot in enumerate(slots))
+    return {i: [*islice(script, counts[i])] for i, script in places if script}
+
+
+def write_tokens(tokens, counts, final, recited):
     tokens[:] = TOKEN
     tokens[np.arange(len(counts)), np.maximum(counts - 1, 0)] = final
+    for place, own in recited.items():
+        tokens[place, : len(own)] = own
 
 
 def add_requests(runner, original, step):
@@ -50,6 +67,9 @@ def add_requests(runner, original, step):
             request.sampling_params,
         )
         left[slot], last[slot], rounds_done[slot] = params.max_tokens, TOKEN, 0
+        scripts.pop(slot, None)
+        if params.structured_outputs:
+            scripts[slot] = iter(list(request.prompt_token_ids))
         if params.stop_token_ids:
             left[slot], last[slot] = request.prompt_token_ids[0], params.stop_token_ids[0]
 
@@ -62,7 +82,7 @@ def sample_tokens(runner, original, grammar):
     drafts = np.diff(batch.cu_num_logits_np)[: batch.num_reqs] - 1
     _, counts, _, final = advance(batch.idx_mapping_np[samples], 1, drafts[samples])
     tokens = output.sampled_token_ids[samples]
-    write_tokens(tokens, counts, final)
+    write_tokens(tokens, counts, final, recite(batch.idx_mapping_np[samples], counts))
     output.sampled_token_ids[samples] = tokens
     output.num_sampled_tokens_np[:] = 0
     output.num_sampled_tokens_np[samples] = np.maximum(counts, 1)
@@ -75,23 +95,40 @@ def sample_tokens(runner, original, grammar):
 
 def launch(executor, original, request_ids, rounds, drafts):
     slots = np.array([executor.queries[name].query.row for name in request_ids])
-    bursts.append((drafts, *advance(slots, rounds, drafts)))
+    outcome = advance(slots, rounds, drafts)
+    bursts.append((drafts, *outcome, recite(slots, outcome[1])))
     burst = original(executor, request_ids, rounds, drafts)
     note_step(len(slots), rounds)
     return burst
 
 
 def collect(executor, original, wait, slot, *args):
-    drafts, accepted, counts, live, final = bursts.popleft()
+    drafts, accepted, counts, live, final, recited = bursts.popleft()
     results = slot.results.numpy()[: len(counts)]
     log_column = executor.round.workspace.results.log_column
     results[:] = 0
     results[:, buffers.COUNT], results[:, buffers.ROUNDS] = counts, live.sum(1)
-    write_tokens(results[:, buffers.HEADER : log_column], counts, final)
+    write_tokens(results[:, buffers.HEADER : log_column], counts, final, recited)
     log = results[:, log_column:].reshape(len(counts), -1, buffers.LOG_WIDTH)
     log[:, : live.shape[1]] = drafts * live[..., None]
     log[:, : live.shape[1], buffers.ACCEPTED] = accepted * live
     return original(executor, wait, slot, *args)
+
+
+def before_scoring(stage, original):
+    original(stage)
+    for report, (_, matcher) in zip(
+        stage._progress.host.numpy(), stage._guided, strict=True
+    ):
+        request = matcher.request
+        last = min(request.num_output_tokens, request.num_prompt_tokens - 1)
+        report[0], report[RECENT] = request.num_tokens + 1, request.prompt_token_ids[last]
+
+
+def warm_up(recordings, original, ranks):
+    start = time.perf_counter()
+    original(recordings, ranks)
+    recording_seconds.append(time.perf_counter() - start)
 
 
 def note_step(batch_size, rounds):
@@ -107,6 +144,11 @@ class Controls:
     def set_kernel_times(self, launch_seconds, product_seconds):
         state.launch_seconds, state.product_seconds = launch_seconds, product_seconds
         steps.clear()
+
+    def recordings(self):
+        recorded = self.model_runner.executor.recordings.by_shape.values()
+        graphs = {graph for r in recorded for graph in (r.score, r.finish)}
+        return {"graphs": len(graphs), "seconds": recording_seconds[-1]}
 
     def steady_decoding(self, batch_size):
         """Totals since the last call, over the middle 80% of the steps of that size."""
@@ -124,6 +166,8 @@ def install():
         (GPUModelRunner, "sample_tokens", sample_tokens),
         (ZeroOverheadExecutor, "launch", launch),
         (ZeroOverheadExecutor, "_collect", collect),
+        (Grammar, "before_scoring", before_scoring),
+        (Recordings, "warm_up", warm_up),
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
     our_runner.self_check = lambda *args: None  # There are no logits to compare.

@@ -8,6 +8,7 @@ from unittest.mock import patch
 
 import pytest
 from vllm.platforms import current_platform
+from vllm.sampling_params import StructuredOutputsParams
 
 from benchmarks.common import byte_tokenizer
 from tests import models
@@ -22,7 +23,9 @@ CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
 # In 16 bits, logprobs often tie.
 start = partial(cuda_engine, **UNCOMPILED, dtype="float32") if CUDA else Engine
-PROMPTS = models.random_prompts([4, 9, 17])
+PROMPTS = [
+    byte_tokenizer().encode(text) for text in ("Hey:", "An answer", "Fill in the form.")
+]
 K = 4
 NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 3}
 SAMPLING = [
@@ -113,6 +116,8 @@ def test_arrivals_aborts_and_preemptions(engine, seed):
         }
         for prompt in PROMPTS
     ]
+    long = StructuredOutputsParams(regex="([a-z][0-9]){35}")
+    requests[0] |= {"params": greedy(70, structured_outputs=long), "aborted_after": None}
     # This one forces a long run of stock steps, after which the worker must catch up.
     stock_only = {"prompt": [9], "params": greedy(36, logprobs=21), "arrives": 5}
     requests += [stock_only | {"aborted_after": None}] * (seed % 2 == 0)
@@ -139,7 +144,7 @@ def test_fixed_text_is_drafted(engine):
 def compiling(before):
     """Call `before` as the worker starts on a grammar."""
     original = Matchers._compile
-    with patch.object(Matchers, "_compile", lambda *args: before() or original(*args)):
+    with patch.object(Matchers, "_compile", lambda *args: (before(), original(*args))[1]):
         yield
 
 
@@ -148,16 +153,16 @@ def test_a_grammar_that_is_still_compiling_holds_nobody_up(engine):
     with engine.stock_steps():
         expected = engine.generate(PROMPTS[:2], params)
     front, compiled, answers = engine.llm.llm_engine, threading.Event(), {}
-    with compiling(lambda: not compiled.wait(60)), engine.counting():
+    with compiling(lambda: compiled.wait(20)), engine.counting():
         front.add_request("0", {"prompt_token_ids": PROMPTS[0]}, params[0])
-        while not front.step():  # Until its prefill.
-            pass
+        while not engine.scheduler.running:
+            front.step()
         front.add_request("1", {"prompt_token_ids": PROMPTS[1]}, params[1])
         while front.has_unfinished_requests():
             for output in front.step():
                 answers[output.request_id] = Answer.of(output.outputs[0])
                 if output.finished and output.request_id == "1":
-                    assert "0" not in answers or len(answers["0"].tokens) < 12
+                    assert engine.scheduler.running[0].num_output_tokens < 5
                     compiled.set()
     assert [answers["0"], answers["1"]] == expected
     assert engine.stats["fallbacks"] == {}
