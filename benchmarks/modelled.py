@@ -125,10 +125,11 @@ def request_options(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]
             common.verdict("kernels", round(figures["on"]["kernels"], 1), at_most=most)
             yield name, figures
 
-        answer = AutoTokenizer.from_pretrained(common.SMALL).encode(schemas.ORDERS_ANSWER)
+        encode = AutoTokenizer.from_pretrained(common.SMALL).encode
+        answers = [encode(schemas.orders_answer(customer)) for customer in range(8)]
         structure = StructuredOutputsParams(json=schemas.ORDERS)
         sampling = {"temperature": 0, "structured_outputs": structure}
-        workload = Workload("JSON", [answer] * 8, 384, sampling)
+        workload = Workload("JSON", answers, 384, sampling)
         show("JSON", figures := steady(engines, workload, args.repeats))
         common.verdict("idle", figures["on"]["idle"], at_most=0.05)
         yield "JSON", figures

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from functools import partial
+from importlib import import_module
 from statistics import median
 from typing import Any
 
@@ -69,9 +70,7 @@ def main() -> None:
             }
             times = take_turns(contestants, args.repeats)
         plain = times.pop("plain")
-        print(
-            f"\nswitch {mode.name}: {1e3 * median(plain) / TOKENS:.2f} ms for a plain step"
-        )
+        print(f"\nswitch {mode.name}: {1e3 * median(plain) / TOKENS:.2f} ms a plain step")
         for name, seconds in times.items():
             ratio = median(a / b for a, b in zip(seconds, plain, strict=True))
             if mode.name == "on":
@@ -81,4 +80,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    # The engine's process finds a function by its module's real name.
+    import_module("benchmarks.neighbours").main()

@@ -60,18 +60,17 @@ MUCH_FIXED_TEXT = (
     ),
 )
 
-# With an answer, for a model that can only recite one.
+# With answers, for a model that can only recite one.
 ORDERS = {
     "type": "array",
     "items": _record(item=_TEXT, quantity=_COUNT, in_stock=_YES_OR_NO),
 }
-ORDERS_ANSWER = json.dumps(
-    [
-        {
-            "item": f"brass hinge for a garden gate, size {n}",
-            "quantity": n,
-            "in_stock": True,
-        }
-        for n in range(1, 21)
+
+
+def orders_answer(customer: int) -> str:
+    items = ["brass hinge for a garden gate", "oak shelf", "wool blanket in dark green"]
+    orders = [
+        {"item": f"{items[n % 3]}, size {n}", "quantity": n, "in_stock": n % 2 == 0}
+        for n in range(customer, customer + 20)
     ]
-)
+    return json.dumps(orders)

@@ -13,7 +13,7 @@ from benchmarks.common import byte_tokenizer
 VOCAB = 256
 HIDDEN = 64
 EOS = 2
-_SHAPE = {
+SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": HIDDEN,
     "intermediate_size": 100,
@@ -40,10 +40,16 @@ _GPT2_SHAPE = {
 
 def save_model(folder, model_type, seed=0, noise=0.0, **overrides):
     """`noise` gives a near copy of the model with the same seed."""
-    shape = _GPT2_SHAPE if model_type == "gpt2" else _SHAPE
+    shape = _GPT2_SHAPE if model_type == "gpt2" else SHAPE
     config = transformers.AutoConfig.for_model(model_type, **shape | overrides)
+    byte_tokenizer().save_pretrained(folder)
+    build = transformers.AutoModelForCausalLM.from_config
+    return save_randomised(folder, build, config, seed, noise)
+
+
+def save_randomised(folder, build, config, seed=0, noise=0.0):
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    model = build(config)
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.dim() == 1:  # Norms and biases start as constants.
@@ -51,7 +57,6 @@ def save_model(folder, model_type, seed=0, noise=0.0, **overrides):
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * noise)
     model.save_pretrained(folder)
-    byte_tokenizer().save_pretrained(folder)
     return str(folder)
 
 
@@ -163,7 +168,7 @@ def save_vision_model(folder):
     )
     config = transformers.LlavaConfig(
         vision_config=vision,
-        text_config=transformers.LlamaConfig(**_SHAPE),
+        text_config=transformers.LlamaConfig(**SHAPE),
         image_token_index=tokenizer.convert_tokens_to_ids("~"),
     )
     torch.manual_seed(0)
@@ -176,7 +181,11 @@ def save_vision_model(folder):
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
     ).save_pretrained(folder)
-    # vLLM reads the names that published checkpoints have.
+    return with_published_names(folder)
+
+
+def with_published_names(folder):
+    """vLLM reads a vision tower under the names that published checkpoints have."""
     weights = load_file(folder / "model.safetensors")
     old, new = "vision_tower.", "vision_tower.vision_model."
     return _edit(folder, {name.replace(old, new): w for name, w in weights.items()})

@@ -21,6 +21,7 @@ UNCOMPILED = {
         "enable_flashinfer_autotune": False,
         "moe_backend": "triton",  # FlashInfer would download its kernels.
     },
+    "gdn_prefill_backend": "triton",
     "kv_cache_memory_bytes": 1 << 23,
 }
 

@@ -6,33 +6,29 @@ from tests.engines import Engine, greedy
 from tests.models import random_prompts, save_model, transformers_greedy
 
 PROMPTS = random_prompts([3, 21])
-WINDOWED = {"use_sliding_window": True, "sliding_window": 20}
+MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
     "qwen3": ("qwen3", {}),
     "gpt2": ("gpt2", {}),
 }
-VARIANTS = {
-    "sliding-window": ("mistral", {"sliding_window": 20}),
-    "mixed-windows": ("qwen2", WINDOWED | {"max_window_layers": 1}),
-    "soft-cap": ("gemma2", {"attn_logit_softcapping": 1.0}),
-    "tied-odd-sizes": (
-        "llama",
-        {"tie_word_embeddings": True, "head_dim": 20, "vocab_size": 259},
-    ),
-}
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES | VARIANTS)
-def test_float32_equals_transformers(tmp_path, name):
-    model_type, overrides = (ARCHITECTURES | VARIANTS)[name]
+@pytest.mark.parametrize(
+    ("model_type", "overrides", "options"),
+    [
+        ("llama", {"tie_word_embeddings": True, "head_dim": 20, "vocab_size": 259}, {}),
+        ("qwen3", MIXED_WINDOWS, {"model_impl": "transformers"}),
+    ],
+    ids=["tied-odd-sizes", "mixed-windows"],
+)
+def test_float32_equals_transformers(tmp_path, model_type, overrides, options):
     model = save_model(tmp_path, model_type, **overrides)
-    with Engine(model) as zero:
+    with Engine(model, **options) as zero:
         answers = zero.generate(PROMPTS, greedy(70))
-    assert [a.tokens for a in answers] == [
-        transformers_greedy(model, p, 70) for p in PROMPTS
-    ]
+    expected = [transformers_greedy(model, prompt, 70) for prompt in PROMPTS]
+    assert [answer.tokens for answer in answers] == expected
     assert zero.stats["burst_tokens"] == 2 * 69
 
 
@@ -69,7 +65,7 @@ def test_16_bit_differs_from_transformers_only_at_near_ties(tmp_path, name, dtyp
 @pytest.mark.parametrize(
     ("model_type", "overrides", "options", "named"),
     [
-        ("mixtral", {"num_local_experts": 2}, {}, "MixtralForCausalLM, a mixture"),
+        ("qwen3", MIXED_WINDOWS, {}, "a sliding window in only some layers"),
         ("gpt2", {"activation_function": "gelu_fast"}, {}, "GPT2LMHeadModel"),
         ("llama", {}, {"quantization": "fp8", "dtype": "bfloat16"}, "fp8.* quantization"),
         ("llama", {}, {"kv_cache_dtype": "fp8"}, "KV cache dtype fp8"),

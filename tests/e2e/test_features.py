@@ -1,6 +1,5 @@
 """The tables in docs/features.md say what really happens."""
 
-import json
 import random
 import re
 from functools import partial
@@ -8,9 +7,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from safetensors.torch import save_file
-from vllm.distributed import destroy_model_parallel
-from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 from vllm.ray.ray_env import get_env_vars_to_copy
 
@@ -18,7 +14,7 @@ from benchmarks.server import serve
 from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
-from tests.engines import Answer, Engine, greedy
+from tests.engines import Engine, greedy
 from vllm_plugin_zero.config import SWITCH_VARIABLES
 
 PAGE = Path(__file__).parents[2] / "docs" / "features.md"
@@ -115,36 +111,6 @@ def sleep(llama, folder):
     return off_and_on(llama, run, enable_sleep_mode=True)
 
 
-def lora(llama, folder):
-    name, shape = "base_model.model.model.layers.0.self_attn.q_proj", (8, models.HIDDEN)
-    torch.manual_seed(0)
-    weights = {
-        f"{name}.lora_A.weight": torch.randn(shape),
-        f"{name}.lora_B.weight": torch.randn(shape[::-1]),
-    }
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": 8, "lora_alpha": 8, "target_modules": ["q_proj"]}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-
-    def run(engine):
-        plain, adapted = (
-            Answer.of(engine.llm.generate("hi", greedy(9), lora_request=r)[0].outputs[0])
-            for r in (None, LoRARequest("adapter", 1, str(folder)))
-        )
-        assert plain != adapted
-        return adapted
-
-    return off_and_on(llama, run, enable_lora=True, dtype="bfloat16")
-
-
-def multimodal(llama, folder):
-    def run(engine):
-        [output] = engine.llm.generate(models.image_prompt(), greedy(9))
-        return Answer.of(output.outputs[0])
-
-    return off_and_on(models.save_vision_model(folder), run)
-
-
 def pooling(llama, folder):
     return off_and_on(
         llama, lambda e: e.llm.embed("hello")[0].outputs.embedding, runner="pooling"
@@ -160,36 +126,15 @@ def kv_connector(llama, folder):
     return off_and_on(llama, kv_transfer_config=config)
 
 
-def architecture(model_type, **shape):
-    def probe(llama, folder):
-        if CUDA:  # The groups that earlier engines made have none for experts.
-            destroy_model_parallel()
-        return off_and_on(
-            models.save_model(folder, model_type, **shape), dtype="bfloat16"
-        )
-
-    return probe
-
-
 ENGINES = {
     "Tensor parallelism": served("--tensor-parallel-size", "2"),
     "Data parallelism": served("--data-parallel-size", "2", "--api-server-count", "1"),
     "Pipeline parallelism": served("--pipeline-parallel-size", "2"),
     "Ray executor": ray,
     "Sleep mode": sleep,
-    "Mixture of experts": architecture("mixtral", intermediate_size=128),
-    "Hybrid models": architecture(
-        "lfm2",
-        layer_types=["conv", "full_attention"],
-        num_attention_heads=2,
-        conv_dim=models.HIDDEN,
-        block_dim=models.HIDDEN,
-    ),
     "Quantisation": lambda llama, folder: off_and_on(
         llama, quantization="fp8_per_tensor", dtype="bfloat16"
     ),
-    "LoRA": lora,
-    "Multimodal input": multimodal,
     "Pooling": pooling,
     "KV connectors": kv_connector,
 }

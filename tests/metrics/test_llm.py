@@ -265,7 +265,7 @@ def test_embedding_has_no_decode_columns(llama):
 
 
 def test_the_multimodal_encoder_is_timed(tmp_path):
-    with Engine(models.save_vision_model(tmp_path), bursts=False) as engine:
+    with Engine(models.save_vision_model(tmp_path)) as engine:
         engine.llm.generate(models.image_prompt(), greedy(3), use_tqdm=False)
         columns = engine.llm.get_mlu_metrics().average
     encoder = columns["multimodal encoder latency device(ms)"]

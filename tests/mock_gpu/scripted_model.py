@@ -103,6 +103,7 @@ def launch(executor, original, request_ids, rounds, drafts):
 
 
 def collect(executor, original, wait, slot, *args):
+    timing = wait()  # For the copy, which would overwrite what follows.
     drafts, accepted, counts, live, final, recited = bursts.popleft()
     results = slot.results.numpy()[: len(counts)]
     log_column = executor.round.workspace.results.log_column
@@ -112,7 +113,7 @@ def collect(executor, original, wait, slot, *args):
     log = results[:, log_column:].reshape(len(counts), -1, buffers.LOG_WIDTH)
     log[:, : live.shape[1]] = drafts * live[..., None]
     log[:, : live.shape[1], buffers.ACCEPTED] = accepted * live
-    return original(executor, wait, slot, *args)
+    return original(executor, lambda: timing, slot, *args)
 
 
 def before_scoring(stage, original):

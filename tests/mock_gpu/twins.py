@@ -86,9 +86,11 @@ def attend(out, a, table):
             scores.masked_fill_(behind < 0, -torch.inf)
         if a.window_size_left >= 0:
             scores.masked_fill_(behind > a.window_size_left, -torch.inf)
-        out[first:end] = torch.einsum(
-            "hqk,khd->qhd", scores.softmax(-1).nan_to_num(), values
-        )
+        if (sinks := getattr(a, "s_aux", None)) is not None:
+            sinks = sinks.double()[:, None, None].expand(-1, end - first, 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = scores.softmax(-1)[..., :length].nan_to_num()
+        out[first:end] = torch.einsum("hqk,khd->qhd", weights, values)
 
 
 def stamp(a):
@@ -103,7 +105,7 @@ def tile_schedule(results, a):
 
 @twin("_vllm_fa3_C::fwd")
 def flash_attention_3(results, a):
-    require_unset(a, "k_new", "q_v", "s_aux")
+    require_unset(a, "k_new", "q_v")
     if a.scheduler_metadata is not None:
         assert a.scheduler_metadata[0] == stamp(a), "the tile schedule is stale"
     attend(results[0], a, a.page_table)
@@ -143,7 +145,7 @@ def add_and_rms_norm(results, a):
 def rotate(results, a):
     assert a.is_neox and not a.rope_dim_offset and not a.inverse
     cos, sin = a.cos_sin_cache[a.positions].float()[:, None].chunk(2, -1)
-    for x in (a.query, a.key):
+    for x in (a.query, a.key)[: 1 + (a.key is not None)]:
         heads = x.view(len(a.positions), -1, a.head_size)[..., : 2 * cos.shape[-1]]
         first, second = heads.float().chunk(2, -1)
         heads.copy_(
@@ -155,6 +157,18 @@ def rotate(results, a):
 def silu_and_mul(results, a):
     gate, up = a.input.float().chunk(2, -1)
     a.result.copy_(torch.nn.functional.silu(gate) * up)
+
+
+@twin("_C::gelu_tanh_and_mul")
+def gelu_and_mul(results, a):
+    gate, up = a.input.float().chunk(2, -1)
+    a.out.copy_(torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
+@twin("_C::swigluoai_and_mul")
+def clamped_swiglu(results, a):
+    gate, up = a.input[..., ::2].float().clamp(max=a.limit), a.input[..., 1::2].float()
+    a.out.copy_(gate * torch.sigmoid(a.alpha * gate) * (up.clamp(-a.limit, a.limit) + 1))
 
 
 @twin("_C::gelu_quick")

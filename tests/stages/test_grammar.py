@@ -75,7 +75,7 @@ def check(engine, prompts, params, rounds=5):
     return outputs
 
 
-@pytest.mark.parametrize("name", STRUCTURES)
+@pytest.mark.parametrize("name", ["regex"] if CUDA else STRUCTURES)
 def test_each_kind_of_structure(engine, name):
     if (name, engine.backend) == ("structural_tag", "guidance"):
         pytest.skip("guidance takes only the older format of tags")

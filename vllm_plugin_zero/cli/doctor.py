@@ -1,6 +1,7 @@
 """`vllm-zero doctor`: would the plugin work here, and if not, why?"""
 
 import argparse
+import os
 import platform
 from collections.abc import Iterator
 from importlib import import_module
@@ -8,7 +9,7 @@ from importlib.metadata import entry_points, version
 from typing import Any
 
 from vllm_plugin_zero import startup
-from vllm_plugin_zero.cli import contract
+from vllm_plugin_zero.cli import contract, verdict
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
 from vllm_plugin_zero.hijack import list_hijacks
 
@@ -22,14 +23,19 @@ def add_parser(commands: Any) -> None:
         "doctor",
         help="check the installation",
         description="Checks versions, platform, switches, patches and the vLLM names "
-        "that the plugin relies on. Exits with 1 on a problem.",
+        "that the plugin relies on. Exits with 1 on a problem. With a model, it says "
+        "instead whether that would burst; further flags go to vLLM.",
+        allow_abbrev=False,
     )
+    parser.add_argument("model", nargs="?", help="a folder or hub name, before any flag")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
+    if args.model is not None:
+        return _judge(args.model, rest)
     if rest:
-        raise ValueError(f"doctor takes no arguments, but got {' '.join(rest)}")
+        raise ValueError(f"{' '.join(rest)} needs a model before it")
     problems = 0
     for title, check in (
         ("Versions", _versions),
@@ -51,6 +57,15 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
             print(f"  {'PROBLEM: ' * isinstance(line, Problem)}{line}")
     print(f"\nProblems: {problems or 'none'}")
     return int(problems > 0)
+
+
+def _judge(model: str, flags: list[str]) -> int:
+    os.environ["VLLM_ZERO_OVERHEAD"] = "1"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    outcome, reason = verdict.judge(model, flags)
+    would = {"burst": "burst", "stock step": "take stock steps", "refused": "be refused"}
+    print(f"{model} would {would[outcome]}: {reason}")
+    return int(outcome == "refused")
 
 
 def _versions() -> Iterator[str]:

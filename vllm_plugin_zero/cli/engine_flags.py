@@ -1,4 +1,4 @@
-"""Checks the flags that `vllm-zero bench` passes on to vLLM, without an engine."""
+"""Checks the flags that `vllm-zero` passes on to vLLM, without an engine."""
 
 import difflib
 import os
@@ -23,7 +23,7 @@ def separate_process() -> Iterator[Callable[..., Any]]:
 
 def check_syntax(flags: Sequence[str], own_flags: Sequence[str]) -> None:
     """Raise ValueError unless vLLM can parse `flags`, and suggest the nearest ones."""
-    _parse(flags, own_flags, {})
+    parse(flags, own_flags, {})
 
 
 def check_values(flags: Sequence[str], defaults: Mapping[str, Any], length: int) -> None:
@@ -31,7 +31,7 @@ def check_values(flags: Sequence[str], defaults: Mapping[str, Any], length: int)
     from vllm import EngineArgs
     from vllm.usage.usage_lib import UsageContext
 
-    parsed = _parse(flags, (), defaults)
+    parsed = parse(flags, (), defaults)
     try:
         arguments = EngineArgs.from_cli_args(parsed)
         config = arguments.create_engine_config(UsageContext.LLM_CLASS)
@@ -44,7 +44,7 @@ def check_values(flags: Sequence[str], defaults: Mapping[str, Any], length: int)
         )
 
 
-def _parse(
+def parse(
     flags: Sequence[str], own_flags: Sequence[str], defaults: Mapping[str, Any]
 ) -> Any:
     from vllm import EngineArgs

@@ -13,7 +13,8 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
-from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
+from vllm_plugin_zero.cpu.kernels.attention import attend, attend_within, write_cache
+from vllm_plugin_zero.cpu.refusals import refusal
 
 
 class CpuMetadataBuilder(AttentionMetadataBuilder):
@@ -36,8 +37,6 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
     ) -> CommonAttentionMetadata:
-        if common_attn_metadata.causal is not True:
-            raise ValueError("non-causal attention cannot run on the CPU")
         return common_attn_metadata
 
     def update_draft_decode_metadata(self, metadata: CommonAttentionMetadata) -> None:
@@ -57,9 +56,15 @@ class CpuAttention(AttentionImpl):
         logits_soft_cap: float | None = None,
         attn_type: str = AttentionType.DECODER,
         kv_sharing_target_layer_name: str | None = None,
+        sinks: torch.Tensor | None = None,
+        **others: object,
     ) -> None:
         if alibi_slopes is not None:
-            raise ValueError("ALiBi attention cannot run on the CPU")
+            raise refusal("ALiBi attention")
+        for name, value in others.items():
+            if value is not None and value is not False:
+                raise refusal(f"the attention option {name}")
+        self.sinks, self.is_encoder = sinks, attn_type != AttentionType.DECODER
         self.num_heads = num_heads
         self.num_kv_heads = num_kv_heads
         self.head_size = head_size
@@ -76,7 +81,8 @@ class CpuAttention(AttentionImpl):
         kv_cache: torch.Tensor,
         slot_mapping: torch.Tensor,
     ) -> None:
-        write_cache(kv_cache, key, value, slot_mapping)
+        if not self.is_encoder:
+            write_cache(kv_cache, key, value, slot_mapping)
 
     def forward(
         self,
@@ -92,6 +98,14 @@ class CpuAttention(AttentionImpl):
     ) -> torch.Tensor:
         if attn_metadata is None:  # A profiling run, before there is a cache.
             return output.zero_()
+        if output_scale is not None or output_block_scale is not None:
+            raise refusal("attention with a quantised output")
+        if self.is_encoder:
+            starts, options = attn_metadata.query_start_loc, (self.window, self.soft_cap)
+            attend_within(output, query, key, value, starts, self.scale, *options)
+            return output
+        if attn_metadata.causal is not True:
+            raise refusal("non-causal attention over a cache")
         attend(
             output,
             query,
@@ -102,8 +116,31 @@ class CpuAttention(AttentionImpl):
             self.scale,
             self.window,
             self.soft_cap,
+            self.sinks,
+            self._visible(layer, attn_metadata),
         )
         return output
+
+    def _visible(
+        self, layer: Any, metadata: CommonAttentionMetadata
+    ) -> torch.Tensor | None:
+        """In some models the tokens of an image also see those after them."""
+        images = metadata.mm_req_doc_ranges
+        if metadata.max_query_len == 1 or not images or not any(images.values()):
+            return None
+        clamps = getattr(layer, "mm_prefix_clamp_sliding_window", False)
+        lengths, spans = metadata.query_start_loc.diff().tolist(), []
+        for index, count in enumerate(lengths):
+            length = int(metadata.seq_lens[index])
+            end = torch.arange(length - count, length) + 1
+            first = (end - (self.window or length)).clamp(min=0)
+            for low, high in images.get(index, ()):
+                inside = (low < end) & (end <= high + 1)
+                if not clamps:
+                    first = torch.where(inside, first.clamp(max=low), first)
+                end = torch.where(inside, min(high + 1, length), end)
+            spans.append(torch.stack([first, end], 1))
+        return torch.cat(spans)
 
 
 class CpuAttentionBackend(AttentionBackend):
@@ -129,3 +166,15 @@ class CpuAttentionBackend(AttentionBackend):
     @classmethod
     def supports_sliding_window(cls) -> bool:
         return True
+
+    @classmethod
+    def supports_sink(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_mm_prefix(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_attn_type(cls, attn_type: str) -> bool:
+        return attn_type in (AttentionType.DECODER, AttentionType.ENCODER_ONLY)

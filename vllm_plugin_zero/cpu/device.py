@@ -47,7 +47,8 @@ class CpuDevice:
         """One recording of them all, so that a whole burst can be one native call."""
         check = partial(_any_unfinished[len(members)], self._go_on, members, done)
         joined = recorder.Recording()
-        for graph in (*graphs, self.record(check)):
+        parts: list[Graph] = [*graphs, self.record(check)]
+        for graph in parts:
             if isinstance(graph, recorder.Recording):
                 joined.extend(graph)
             else:

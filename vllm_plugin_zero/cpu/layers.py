@@ -4,10 +4,19 @@ from functools import cache
 
 import torch
 from vllm.model_executor.custom_op import CustomOp
-from vllm.model_executor.layers.activation import NewGELU, QuickGELU, SiluAndMul
+from vllm.model_executor.layers.activation import (
+    GeluAndMul,
+    GELUTanh,
+    NewGELU,
+    QuickGELU,
+    SiluAndMul,
+)
+from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from vllm_plugin_zero.cpu.kernels import pointwise
+from vllm_plugin_zero.cpu.kernels.attention import attend_within
 from vllm_plugin_zero.cpu.patches import linear, norm, rotary
 
 
@@ -22,6 +31,51 @@ class CpuNewGELU(NewGELU):
 
     def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
         return pointwise.gelu_tanh(x)
+
+
+class CpuGELUTanh(GELUTanh):
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        return pointwise.gelu_tanh(x)
+
+
+class CpuGeluAndMul(GeluAndMul):
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        if self.approximate != "tanh":
+            return self.forward_native(x)
+        return pointwise.gelu_tanh(x, gated=True)
+
+
+class CpuGemmaRMSNorm(GemmaRMSNorm):
+    def forward_cpu(
+        self, x: torch.Tensor, residual: torch.Tensor | None = None
+    ) -> torch.Tensor | tuple[torch.Tensor, torch.Tensor]:
+        out, total = pointwise.rms_norm(
+            self.weight, self.variance_epsilon, x, residual, 1.0
+        )
+        return out if total is None else (out, total)
+
+
+class CpuEncoderAttention(MMEncoderAttention):
+    def forward_cpu(
+        self,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        value: torch.Tensor,
+        cu_seqlens: torch.Tensor | None = None,
+        *hints: object,
+        **more_hints: object,
+    ) -> torch.Tensor:
+        batch, length = query.shape[:2]
+        if key.shape[1] != length:
+            return self.forward_native(query, key, value, cu_seqlens)
+        if cu_seqlens is None:
+            cu_seqlens = torch.arange(batch + 1) * length
+        heads = [
+            x.reshape(batch * length, -1, self.head_size) for x in (query, key, value)
+        ]
+        out = torch.empty(heads[0].shape, dtype=query.dtype)
+        attend_within(out, heads[0], heads[1], heads[2], cu_seqlens, self.scale)
+        return out.view(query.shape)
 
 
 class CpuQuickGELU(QuickGELU):
@@ -43,6 +97,10 @@ class CpuEmbedding(VocabParallelEmbedding):
 def install() -> None:
     SiluAndMul.register_oot(CpuSiluAndMul)
     NewGELU.register_oot(CpuNewGELU)
+    GELUTanh.register_oot(CpuGELUTanh)
+    GeluAndMul.register_oot(CpuGeluAndMul)
+    GemmaRMSNorm.register_oot(CpuGemmaRMSNorm)
+    MMEncoderAttention.register_oot(CpuEncoderAttention)
     QuickGELU.register_oot(CpuQuickGELU)
     VocabParallelEmbedding.register_oot(CpuEmbedding)
     linear.apply()

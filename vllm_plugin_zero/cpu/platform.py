@@ -5,6 +5,8 @@ from typing import TYPE_CHECKING, Any
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
+from vllm_plugin_zero.cpu import refusals
+
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.v1.attention.selector import AttentionSelectorConfig
@@ -23,6 +25,14 @@ class ZeroCpuPlatform(CpuPlatform):
 
         prefill_budget.apply()
 
+    @staticmethod
+    def linear_kernel() -> tuple[Any, int]:
+        """With its number of threads, for measuring the processor's peak rates."""
+        from vllm_plugin_zero.cpu.kernels.linear import linear
+        from vllm_plugin_zero.cpu.kernels.team import team
+
+        return linear, team().size
+
     def is_sleep_mode_available(self) -> bool:
         return True
 
@@ -32,7 +42,7 @@ class ZeroCpuPlatform(CpuPlatform):
 
         compilation = vllm_config.compilation_config
         if compilation.mode not in (None, CompilationMode.NONE):
-            raise _refusal("torch.compile (a compilation mode other than 0)")
+            raise refusals.refusal("torch.compile", "Leave the compilation mode at 0.")
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE
         compilation.ir_enable_torch_wrap = False
@@ -43,8 +53,12 @@ class ZeroCpuPlatform(CpuPlatform):
         # The parent's version sets up vLLM's C++ CPU build, which is not there.
         from vllm_plugin_zero.engine.setup import install_engine
 
-        if (feature := _unsupported_feature(vllm_config)) is not None:
-            raise _refusal(feature)
+        model, attention = vllm_config.model_config, vllm_config.attention_config
+        if model is not None and model.hf_text_config.model_type.startswith("gemma4"):
+            attention.backend = (
+                None  # vLLM chose Triton's, for heads that ours serves too.
+            )
+        refusals.check(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False
         install_engine(vllm_config, "vllm_plugin_zero.cpu.worker.ZeroCpuWorker")
@@ -64,16 +78,20 @@ class ZeroCpuPlatform(CpuPlatform):
         from vllm_plugin_zero.cpu.attention import CpuAttentionBackend as backend
 
         if selected_backend is not None and selected_backend.name != backend.get_name():
-            raise _refusal(f"the attention backend {selected_backend.name}")
+            raise refusals.refusal(f"the attention backend {selected_backend.name}")
         if problems := backend.validate_configuration(
             device_capability=None, **attn_selector_config._asdict()
         ):
-            raise _refusal(f"this model's attention ({', '.join(problems)})")
+            raise refusals.refusal(f"this model's attention ({', '.join(problems)})")
         return f"{backend.__module__}.{backend.__name__}"
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
         return "vllm_plugin_zero.cpu.communicator.GlooCommunicator"
+
+    @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "vllm_plugin_zero.cpu.lora.CpuPunicaWrapper"
 
     @classmethod
     def opaque_attention_op(cls) -> bool:
@@ -90,38 +108,3 @@ class ZeroCpuPlatform(CpuPlatform):
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
         pass  # The worker does this, once vLLM's CPU shims are in place.
-
-
-def _unsupported_feature(config: "VllmConfig") -> str | None:
-    if (model := config.model_config) is None:
-        return None
-    parallel, name = config.parallel_config, model.architecture
-    features = {
-        f"{model.quantization} quantization": model.quantization is not None,
-        f"{name}, a mixture of experts,": model.is_moe,
-        f"{name}, which has state-space layers,": (
-            model.is_hybrid or model.is_attention_free
-        ),
-        f"{name}, an encoder-decoder model,": model.is_encoder_decoder,
-        f"the KV cache dtype {config.cache_config.cache_dtype}": (
-            config.cache_config.cache_dtype not in ("auto", "bfloat16", "float16")
-        ),
-        f"the sleep mode backend {model.sleep_mode_backend}": (
-            model.sleep_mode_backend != "cumem"  # The default, which ours stands in for.
-        ),
-        "suspending NCCL communicators": model.enable_nccl_comm_suspend,
-        "adaptive verification": (
-            config.speculative_config is not None
-            and config.speculative_config.enable_adaptive_verification
-        ),
-        "the Ray executor": parallel.distributed_executor_backend == "ray",
-        "context parallelism": (
-            parallel.decode_context_parallel_size > 1
-            or parallel.prefill_context_parallel_size > 1
-        ),
-    }
-    return next((feature for feature, used in features.items() if used), None)
-
-
-def _refusal(feature: str) -> ValueError:
-    return ValueError(f"{feature} cannot run on vllm-plugin-zero's CPU platform")

@@ -5,6 +5,7 @@ import vllm.v1.worker.cpu.shm  # noqa: F401  # isort: skip
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import psutil
 import torch
@@ -24,6 +25,7 @@ from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
 from vllm_plugin_zero.cpu.patches import triton_interpreter
+from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
 from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
@@ -45,6 +47,11 @@ class ZeroCpuWorker(ZeroWorker):
         torch.set_num_threads(1)
         team().size = max(team().size // self.parallel_config.local_world_size, 1)
         install_patches()
+        # Each of these imports much of vLLM that other models do without.
+        if self.model_config.is_moe:
+            import_module("vllm_plugin_zero.cpu.experts").install()
+        if self.model_config.is_hybrid:
+            import_module("vllm_plugin_zero.cpu.recurrent").install()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,
@@ -115,7 +122,5 @@ def _named_refusal(architecture: str) -> Iterator[None]:
     except AttributeError as error:
         if "_OpNamespace" not in str(error):
             raise
-        raise ValueError(
-            f"{architecture} cannot run on vllm-plugin-zero's CPU platform: it needs "
-            f"a compiled vLLM kernel that has no CPU stand-in ({error})"
-        ) from error
+        feature = f"{architecture}, which needs a compiled kernel of vLLM's ({error}),"
+        raise refusal(feature) from error

@@ -1,5 +1,7 @@
 """The CUDA worker, which records its rounds along with vLLM's own graphs."""
 
+from functools import partial
+
 import torch
 from vllm.config import CUDAGraphMode
 from vllm.v1.worker.worker_base import CompilationTimes
@@ -39,7 +41,8 @@ class ZeroCudaRunner(ZeroModelRunner):
             return 0
         sizes, drafts = batch_sizes(self.vllm_config), self.num_speculative_steps
         recorded = sizes_by_drafts(sizes, drafts, on_demand=False)
-        graphs = sum(1 + len(group) for group in start_up_shapes(recorded, supersets))
+        groups = start_up_shapes(recorded, partial(supersets, self.vllm_config))
+        graphs = sum(1 + len(group) for group in groups)
         logits = sizes[-1] * (drafts + 1) * self.vocab_size
         return logits * _BYTES_PER_LOGIT + graphs * _BYTES_PER_GRAPH
 

@@ -1,7 +1,10 @@
 """Builds the executor for a runner's loaded model, or says why there can be none."""
 
+from functools import partial
+
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_plugin_zero.config import Switches
@@ -27,12 +30,14 @@ _BUILT_IN_LOGITS_PROCESSORS = 3
 def model_blocker(runner: GPUModelRunner) -> str | None:
     checks = {
         "model with its own step logic": (
-            type(runner.model_state) is not DefaultModelState
+            type(runner.model_state) not in (DefaultModelState, MambaHybridModelState)
             or type(runner.sampler) is not Sampler
         ),
         "custom logits processors": (
             len(runner.sampler.logits_processors) > _BUILT_IN_LOGITS_PROCESSORS
         ),
+        "pruned video tokens": getattr(runner.model_state, "mm_pruner", None),
+        "multimodal drafter": getattr(runner.speculator, "supports_mm_inputs", False),
     }
     return (
         first_reason(checks)
@@ -49,7 +54,9 @@ def make_executor(
     workspace = _workspace(runner, device, sizes[-1], switches.max_rounds)
     pipeline = Pipeline(runner, workspace, make_drafter(runner, workspace))
     recorded = not config.model_config.enforce_eager
-    recordings = Recordings(pipeline.round, sizes, supersets, COMMON_OPTIONS, recorded)
+    recordings = Recordings(
+        pipeline.round, sizes, partial(supersets, config), COMMON_OPTIONS, recorded
+    )
     return pipeline, ZeroOverheadExecutor(
         pipeline.round, recordings, config.max_concurrent_batches, not switches.no_thread
     )

@@ -6,7 +6,9 @@ from vllm import envs
 from vllm.config import VllmConfig
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
-from vllm_plugin_zero.engine.setup import has_our_scheduler
+from vllm_plugin_zero.engine.setup import has_known_recurrence, has_our_scheduler
+
+_METHODS = "ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp"
 
 
 def first_reason(checks: Mapping[str, object]) -> str | None:
@@ -16,16 +18,18 @@ def first_reason(checks: Mapping[str, object]) -> str | None:
 def config_blocker(config: VllmConfig) -> str | None:
     """Why no step of this engine can be a burst."""
     model, parallel = config.model_config, config.parallel_config
+    lora, recurrent = config.lora_config, model.is_hybrid or model.is_attention_free
     return first_reason(
         {
             "pooling model": model.runner_type != "generate",
             "diffusion model": config.diffusion_config is not None,
             "custom scheduler": not has_our_scheduler(config),
-            "LoRA": config.lora_config is not None,
-            "multimodal model": model.supports_multimodal_inputs or model.uses_mrope,
+            "LoRA kernels for each adapter count": lora and lora.specialize_active_lora,
             "prompt embeddings": model.enable_prompt_embeds,
             "encoder-decoder model": model.is_encoder_decoder,
-            "hybrid model": model.is_hybrid or model.is_attention_free,
+            "state-space model": recurrent and not has_known_recurrence(model),
+            "speculation on a hybrid model": recurrent and config.speculative_config,
+            "ReplaySSM": config.cache_config.use_replayssm,
             "reference sliding window": model.rswa_window is not None,
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data-parallel experts": parallel.data_parallel_size > 1 and model.is_moe,
@@ -56,6 +60,8 @@ def _speculation_blocker(config: VllmConfig) -> str | None:
     verifier = speculation.rejection_sample_method
     return first_reason(
         {
+            f"speculative method {speculation.method}": speculation.method
+            not in _METHODS,
             f"{verifier} rejection sampling": verifier != "standard",
             "adaptive verification": speculation.enable_adaptive_verification,
             "speculation lengths set by batch size": (

@@ -5,6 +5,7 @@ from bisect import bisect_right
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
 
 
 def reserve_rounds(
@@ -23,6 +24,12 @@ def reserve_rounds(
     queued = scheduler.vllm_config.max_concurrent_batches - 1
     headroom = queued * (scheduler.num_spec_tokens + 1)
 
+    for cache in coordinator.single_type_managers:
+        if isinstance(cache, MambaManager):
+            # It gives a request one new block in a step, and only when that is due.
+            size = cache.block_size
+            rounds = min(rounds, *(size - n % size for n in cached.num_computed_tokens))
+
     def lengths(rounds: int) -> list[int]:
         ahead = rounds * width + scheduler.num_lookahead_tokens + headroom * (rounds > 1)
         limit = scheduler.max_model_len
@@ -33,6 +40,7 @@ def reserve_rounds(
             max(cdiv(length, cache.block_size) - len(cache.req_to_blocks[request_id]), 0)
             for request_id, length in zip(cached.req_ids, lengths(rounds), strict=True)
             for cache in coordinator.single_type_managers
+            if not isinstance(cache, MambaManager)
         )
 
     free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
@@ -41,7 +49,8 @@ def reserve_rounds(
     if missing > free:
         rounds = bisect_right(range(1, rounds), free, key=missing_blocks)
     for index, length in enumerate(lengths(rounds) if rounds else ()):
-        added = coordinator.allocate_new_blocks(cached.req_ids[index], length, length)
+        scored = min(cached.num_computed_tokens[index] + rounds * width, length)
+        added = coordinator.allocate_new_blocks(cached.req_ids[index], length, scored)
         if any(added):
             granted = cached.new_block_ids[index] or [[]] * len(added)
             cached.new_block_ids[index] = tuple(

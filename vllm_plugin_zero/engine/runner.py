@@ -1,5 +1,7 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from types import SimpleNamespace
 from typing import Any
@@ -32,6 +34,7 @@ from vllm_plugin_zero.stop_sequences import stop_sequences
 
 class ZeroModelRunner(GPUModelRunner):
     pipeline: Pipeline  # Whenever there is an executor.
+    has_dummy_adapters = False
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
@@ -58,7 +61,8 @@ class ZeroModelRunner(GPUModelRunner):
         ranks, failure = TensorParallelRanks(), "recording failed"
         try:
             self.pipeline, self.executor = make_executor(self, self.zero_device)
-            self.executor.recordings.warm_up(ranks)
+            with self._dummy_adapters():
+                self.executor.recordings.warm_up(ranks)
             self._weights, failure = WeightWatch(self._models), "self-check failed"
             self_check(self, ranks)
             self.executor.reset()
@@ -66,6 +70,13 @@ class ZeroModelRunner(GPUModelRunner):
             logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
             self.blocker = failure
             self._stop_executor()
+
+    @contextmanager
+    def _dummy_adapters(self) -> Iterator[None]:
+        with self.maybe_setup_dummy_loras(self.lora_config):
+            self.has_dummy_adapters = True
+            yield
+        self.has_dummy_adapters = False
 
     def _models(self) -> list[torch.nn.Module]:
         return [m for m in (self.model, self.get_draft_model()) if m is not None]
@@ -76,7 +87,8 @@ class ZeroModelRunner(GPUModelRunner):
         if self._weights is not None:
             self._weights.close()
         self.executor = self._weights = self._drafted = None
-        vars(self).pop("pipeline", None)  # Frees its buffers.
+        with suppress(AttributeError):
+            del self.pipeline  # Frees its buffers.
 
     def finish_start_up(self) -> None:
         """Forget the warm-up's steps, and say what is active."""
@@ -133,7 +145,7 @@ class ZeroModelRunner(GPUModelRunner):
             top_p=params.top_p,
             seed=int(states.seeds.np[row]),  # vLLM draws one if the user gave none.
             min_tokens=params.min_tokens,
-            options=self.pipeline.options(params),
+            options=self.pipeline.options(request),
             params=params,
         )
 
@@ -165,6 +177,9 @@ class ZeroModelRunner(GPUModelRunner):
         self.finish_requests(step)
         self.free_states(step)
         self.update_requests(step)
+        if self.encoder_cache is not None:
+            for request_id, updates in step.encoder_input_updates.items():
+                self.encoder_cache.update_encoder_inputs(request_id, updates)
         self.block_tables.apply_staged_writes()
 
         request_ids, unready = list(step.num_scheduled_tokens), {}

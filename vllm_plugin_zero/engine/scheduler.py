@@ -1,6 +1,7 @@
 """Turns vLLM's decode steps into bursts, and keeps its token counts right."""
 
 import math
+import time
 from functools import cache
 from typing import Any
 
@@ -28,6 +29,12 @@ from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
 from vllm_plugin_zero.stages import matchers
 from vllm_plugin_zero.stages.matchers import Reasoning
+
+# A GPU prefills this many tokens in about the time of a round.
+_SHORT_PREFILL = 256
+# While the engine's thread works, the thread that makes a grammar's masks may wait for the
+# GIL. So such bursts are this many times as long as it would take to hide the host.
+_GUIDED_LENGTH = 4
 
 
 class ZeroScheduler(PrefillPacingScheduler):
@@ -64,6 +71,8 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._blocker = config_blocker(self.vllm_config)
         self._max_rows = max(batch_sizes(self.vllm_config), default=0)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
+        # In flight, with the time by which the device should have finished it.
+        self._short_prefill: tuple[SchedulerOutput, float] | None = None
         self._seeded: set[str] = set()
         # As it was on arrival, since a worker follows a request from its first token.
         self._reasoning: dict[str, Reasoning] = {}
@@ -88,6 +97,25 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._reasoning.pop(request.request_id, None)
         return super()._free_request(request, *args, **kwargs)
 
+    def should_schedule(self) -> bool:
+        # The engine plans a step before it hands out the last one's tokens. If a short
+        # prefill took longer to launch than to run, its first token is ready now.
+        if self._short_prefill and time.perf_counter() > self._short_prefill[1]:
+            return False
+        return super().should_schedule()
+
+    def _note_prefill(self, step: SchedulerOutput) -> None:
+        short = step.total_num_scheduled_tokens <= _SHORT_PREFILL
+        if (
+            short
+            and step.scheduled_new_reqs
+            and self._host_times
+            and self.switches.burst_ms
+        ):
+            seconds = self._round_times.estimate(len(step.num_scheduled_tokens), 0)
+            if seconds is not None:  # It may be queued behind one more round.
+                self._short_prefill = step, time.perf_counter() + 2 * seconds
+
     def _longest_burst(self, batch_size: int) -> tuple[int, int]:
         """Its rounds, and the drafts that each verifies."""
         drafts = self.num_spec_tokens
@@ -98,6 +126,8 @@ class ZeroScheduler(PrefillPacingScheduler):
             drafts = self.tuner.choose(batch_size)
         seconds = self._round_times.estimate(batch_size, drafts)
         host_seconds = self._host_times.to_hide(batch_size) if self._host_times else None
+        if host_seconds and any(r.request_id in self._reasoning for r in self.running):
+            host_seconds *= _GUIDED_LENGTH
         # vLLM sizes sliding-window caches for this many tokens in each step.
         fitting = max(self.scheduler_config.max_num_batched_tokens // (drafts + 1), 1)
         return min(choose_rounds(self.switches, seconds, host_seconds), fitting), drafts
@@ -113,6 +143,7 @@ class ZeroScheduler(PrefillPacingScheduler):
             step.num_spec_tokens_to_schedule = plan.drafts
             self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
         super()._update_after_schedule(step)
+        self._note_prefill(step)
         if plan.rounds and self._worker_bursts:
             # The worker makes the masks, so the engine need not wait for earlier tokens.
             step.has_structured_output_requests = False
@@ -192,6 +223,8 @@ class ZeroScheduler(PrefillPacingScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         plan, output = get_plan(scheduler_output), model_runner_output
+        if self._short_prefill and self._short_prefill[0] is scheduler_output:
+            self._short_prefill = None
         if isinstance(output, BurstOutput):
             self._worker_bursts = True
             self._stock_only |= {

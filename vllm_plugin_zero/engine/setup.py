@@ -8,7 +8,7 @@ from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.log import logger
 
 if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+    from vllm.config import ModelConfig, VllmConfig
 
 SCHEDULER = "vllm_plugin_zero.engine.scheduler.ZeroScheduler"
 # In `additional_config`, if the user left the size of prefill chunks open.
@@ -49,3 +49,8 @@ def has_our_scheduler(config: "VllmConfig") -> bool:
         return chosen is not None
     ours = resolve_obj_by_qualname(SCHEDULER)
     return issubclass(config.scheduler_config.get_scheduler_cls(), ours)
+
+
+def has_known_recurrence(model: "ModelConfig") -> bool:
+    """Whether its recurrent layers are short convolutions or Qwen's gated delta rule."""
+    return model.hf_text_config.model_type.startswith(("lfm2", "qwen3_5", "qwen3_next"))

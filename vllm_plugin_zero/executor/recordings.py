@@ -4,7 +4,7 @@ import time
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from itertools import product
+from itertools import chain, product
 from typing import NamedTuple, Protocol
 
 from vllm_plugin_zero.executor.device import Graph, Replay
@@ -17,8 +17,9 @@ from vllm_plugin_zero.executor.state_machine import SpecStepKind
 # meets first are recorded at start-up, for as long as that stays unnoticed.
 _AHEAD_BATCH_SIZE, _AHEAD_SECONDS = 32, 1.0
 
-# For a round that scores this many tokens: sets of options, the last with all of them.
-Supersets = Callable[[int], Sequence[frozenset[str]]]
+# For a round that scores this many tokens: sets of options, in groups that share a
+# first half. The last set has all options.
+Supersets = Callable[[int], Sequence[Sequence[frozenset[str]]]]
 
 
 class Ranks(Protocol):
@@ -53,8 +54,8 @@ def start_up_shapes(
     """In groups that share a first half. Large ones first, to share their memory."""
     for drafts, batch_sizes in sizes.items():
         for size in reversed(batch_sizes):
-            choices = reversed(supersets(size * (drafts + 1)))
-            yield [RoundShape(size, drafts, options) for options in choices]
+            for group in supersets(size * (drafts + 1)):
+                yield [RoundShape(size, drafts, options) for options in reversed(group)]
 
 
 class Recordings:
@@ -81,8 +82,8 @@ class Recordings:
         sizes = self._sizes[drafts]
         shape = RoundShape(sizes[bisect_left(sizes, batch_size)], drafts, options)
         if self._enabled and not self._device.records_on_demand:
-            superset = next(s for s in self._supersets(shape.tokens) if options <= s)
-            return shape._replace(options=superset)
+            choices = chain.from_iterable(self._supersets(shape.tokens))
+            return shape._replace(options=next(s for s in choices if options <= s))
         if shape not in self.by_shape:
             self._round.plan(shape)
             self.record([shape])

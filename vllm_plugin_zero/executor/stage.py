@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from dataclasses import dataclass, field
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -46,7 +46,7 @@ class RoundState:
     # The target's pass, which a drafter may build on.
     hidden: torch.Tensor = field(init=False)
     aux_hidden: list[torch.Tensor] | None = field(init=False)
-    attention: tuple[object, ...] = field(init=False)
+    attention: Any = field(init=False)  # vLLM's `AttentionState`.
     # [tokens, vocabulary]. They are one tensor until `editable_logits` is called.
     raw_logits: torch.Tensor = field(init=False)
     logits: torch.Tensor = field(init=False)

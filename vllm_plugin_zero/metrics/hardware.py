@@ -14,6 +14,7 @@ import cpuinfo
 import psutil
 import torch
 from vllm import envs
+from vllm.platforms import current_platform
 
 MEASURED = "measured on"  # How the source of a measured peak starts.
 # Dense 16-bit TFLOP/s and GB/s, as NVIDIA specifies them.
@@ -75,13 +76,11 @@ def peaks(
         source = f"NVIDIA's specification of the {name.removeprefix('NVIDIA ')}"
         return {"flops": teraflops * 1e12, "bytes": gigabytes * 1e9, "source": source}
     product: Callable[..., torch.Tensor]
-    if device.type == "cuda":
-        product, rows = torch.nn.functional.linear, 4096
-    elif device.type == "cpu":
-        from vllm_plugin_zero.cpu.kernels.linear import linear
-        from vllm_plugin_zero.cpu.kernels.team import team
-
-        product, rows, name = linear, 128, f"{name}, {team().size} threads"
+    if own := getattr(type(current_platform), "linear_kernel", None):
+        (product, threads), rows = own(), 128
+        name = f"{name}, {threads} threads"
+    elif device.type in ("cuda", "cpu"):
+        product, rows = torch.nn.functional.linear, 128 if device.type == "cpu" else 4096
     else:
         return None
 

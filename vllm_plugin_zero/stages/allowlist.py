@@ -4,7 +4,6 @@ from functools import cache
 from typing import Any
 
 import msgspec
-from vllm import SamplingParams
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.stages.pipeline import STAGES
@@ -30,7 +29,7 @@ def request_blocker(request: Request) -> str | None:
     params = request.sampling_params
     if request.resumable:
         return "streaming input"
-    for name, default in unclaimed_fields(type(params)).items():
+    for name, default in unclaimed_fields(params.__class__).items():
         value = getattr(params, name)
         if type(value) is not type(default) or value != default:
             return name
@@ -38,7 +37,7 @@ def request_blocker(request: Request) -> str | None:
 
 
 @cache
-def unclaimed_fields(kind: type[SamplingParams]) -> dict[str, Any]:
+def unclaimed_fields(kind: type) -> dict[str, Any]:
     """With their defaults. An option that a later vLLM adds ends up here."""
     claimed = {*OUTSIDE_ROUNDS, *(name for stage in STAGES for name in stage.fields)}
     return {

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 import torch
+from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState, prepare_inputs_to_capture
 from vllm.v1.worker.gpu.input_batch import InputBuffers
@@ -18,17 +19,31 @@ _ANY_WIDTH = {
     "TritonAttentionMetadataBuilder",
 }
 _ONE_TOKEN = {"FlashInferMetadataBuilder"}
+# Of recurrent layers, without speculation. `recurrent_state.py` refreshes their metadata.
+_RECURRENT = {
+    "CpuRecurrentMetadataBuilder",
+    "GDNAttentionMetadataBuilder",
+    "ShortConvAttentionMetadataBuilder",
+}
 
 
 def each_group(groups: list[list[AttentionGroup]]) -> Iterator[AttentionGroup]:
     return (group for kv_group in groups for group in kv_group if group.metadata_builders)
 
 
+def _builder(group: AttentionGroup) -> AttentionMetadataBuilder:
+    """Models with images have a second one for those, which decoding never uses."""
+    builder = group.get_metadata_builder()
+    return getattr(builder, "causal_builder", builder)
+
+
 def attention_blocker(groups: list[list[AttentionGroup]], drafts: int) -> str | None:
     known = _ANY_WIDTH if drafts else _ANY_WIDTH | _ONE_TOKEN
     for group in each_group(groups):
-        builder = type(group.get_metadata_builder()).__name__
-        if builder not in known or not group.supports_draft_decode_metadata_update:
+        builder = _builder(group)
+        name = type(builder).__name__
+        follows = name in known and builder.supports_draft_decode_metadata_update
+        if not follows and (drafts or name not in _RECURRENT):
             return f"attention backend {group.backend.get_name()}"
     return None
 
@@ -90,5 +105,7 @@ class StaticAttention:
             out=self._slot_mappings[:, : rows * width],
         )
         for group in each_group(self._groups):
-            group.update_draft_decode_metadata(state.attn_metadata)
+            if type(builder := _builder(group)).__name__ not in _RECURRENT:
+                metadata = state.attn_metadata[group.layer_names[0]]
+                builder.update_draft_decode_metadata(metadata)
         return state

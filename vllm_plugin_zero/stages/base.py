@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from vllm import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 
 from vllm_plugin_zero.executor.stage import Stage, Workspace
@@ -39,8 +40,11 @@ class VllmStage(Stage):
         return None
 
     def wanted(self, params: SamplingParams) -> bool:
-        """Whether a request asks for this optional stage."""
-        raise NotImplementedError
+        """Whether these values of its fields need this optional stage."""
+        return False
+
+    def asked_by(self, request: NewRequestData) -> bool:
+        return self.wanted(request.sampling_params)
 
     def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
         """A copy of one of vLLM's per-request values that keeps its address."""

@@ -2,22 +2,28 @@
 
 from collections.abc import Collection, Sequence
 
-from vllm import SamplingParams
+from vllm.config import VllmConfig
+from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.stage import Workspace
+from vllm_plugin_zero.stages.adapters import Adapters
 from vllm_plugin_zero.stages.bad_words import BadWords
 from vllm_plugin_zero.stages.base import Runner, VllmStage
 from vllm_plugin_zero.stages.bias import Bias
 from vllm_plugin_zero.stages.commit import Commit
 from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.stages.embeddings import Embeddings
 from vllm_plugin_zero.stages.forward import Forward
 from vllm_plugin_zero.stages.grammar import Grammar
+from vllm_plugin_zero.stages.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.logprob_token_ids import LogprobTokenIds
 from vllm_plugin_zero.stages.logprobs import Logprobs
 from vllm_plugin_zero.stages.min_p import MinP
+from vllm_plugin_zero.stages.mrope import MRope
 from vllm_plugin_zero.stages.penalties import Penalties
 from vllm_plugin_zero.stages.prepare import Prepare
+from vllm_plugin_zero.stages.recurrent_state import RecurrentState
 from vllm_plugin_zero.stages.sample import Sample
 from vllm_plugin_zero.stages.temperature import Temperature
 from vllm_plugin_zero.stages.thinking_budget import ThinkingBudget
@@ -25,7 +31,15 @@ from vllm_plugin_zero.stages.truncation import Truncation
 
 Stages = Sequence[type[VllmStage]]
 
-SCORING: Stages = Prepare, Forward
+SCORING: Stages = (
+    Prepare,
+    Embeddings,
+    MRope,
+    Adapters,
+    KvBlocks,
+    RecurrentState,
+    Forward,
+)
 # In the order of vLLM's sampler: biases add and penalties scale, so they do not commute.
 FINISHING: Stages = (
     *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
@@ -46,8 +60,16 @@ _ALL = _names([stage for stage in STAGES if stage.optional])
 _FEW_TOKENS = 64
 
 
-def supersets(tokens: int) -> list[frozenset[str]]:
-    """For a device that records only at start-up. A batch takes the first that fits."""
+def supersets(config: VllmConfig, tokens: int) -> list[list[frozenset[str]]]:
+    """For a device that records only at start-up. A batch takes the first that fits.
+
+    Those in one list share their forward pass.
+    """
+    passes = [_names([]), _names([Adapters])][: 1 + bool(config.lora_config)]
+    return [[first | second for second in _sampling_sets(tokens)] for first in passes]
+
+
+def _sampling_sets(tokens: int) -> list[frozenset[str]]:
     if tokens > _FEW_TOKENS:
         return [_names([]), _ALL]
     return [
@@ -68,7 +90,7 @@ class Pipeline:
             [stage(runner, workspace) for stage in half if stage.applies(runner)]
             for half in (SCORING, FINISHING)
         )
-        self._optional = {stage.name: stage for stage in finishing if stage.optional}
+        self._stages = {stage.name: stage for stage in (*scoring, *finishing)}
         self.drafter = drafter
         self.grammar = next((s for s in finishing if isinstance(s, Grammar)), None)
         if drafter is None:
@@ -77,9 +99,9 @@ class Pipeline:
             stages = [*finishing, drafter]
             self.round = Round(workspace, scoring, stages, drafter.num_proposals)
 
-    def options(self, params: SamplingParams) -> frozenset[str]:
-        """The optional stages that a request needs."""
-        names = [name for name, stage in self._optional.items() if stage.wanted(params)]
+    def options(self, request: NewRequestData) -> frozenset[str]:
+        """The stages that a request asks for."""
+        names = [name for name, stage in self._stages.items() if stage.asked_by(request)]
         for name in names:  # Grows by what each one needs.
-            names += self._optional[name].needs
+            names += self._stages[name].needs
         return frozenset(names)

@@ -1,4 +1,4 @@
-"""Causal attention over a paged cache of shape [block, kv head, slot, K|V]."""
+"""Attention over a paged cache of shape [block, kv head, slot, K|V]."""
 
 import math
 from typing import Any
@@ -9,7 +9,14 @@ import torch
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.matrices import add_product, dot_products
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load, store
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    Pointer,
+    address_of,
+    at,
+    load,
+    scratch,
+    store,
+)
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
@@ -18,8 +25,11 @@ from vllm_plugin_zero.cpu.kernels.workspace import workspace
 _SPAN = 128
 # Query rows (tokens times the heads of a group) that share one pass over K and V.
 _ROWS = 12
+_BOUNDS = 2 * _ROWS
 # The context is unknown when a round is recorded, so costs assume this one.
 _TYPICAL_CONTEXT = 256
+# A null pointer of the type that `visible` has, so that one version serves both.
+_ALL_CAUSAL = torch.empty(0, dtype=torch.int64, device="cpu")
 _score = dot_products([8, 4, 4], reach=2)
 
 
@@ -112,13 +122,13 @@ def _soften(
 
 
 @inlined
-def _attend_rows(
-    work: Any, pages: Any, end: int, count: int, shape: Any, window: int, cap: float
-) -> None:
-    """Attend `count` consecutive tokens, of which the first sees `end` positions."""
-    (query, total, peak, mass, scores), (group, size) = work, shape
+def _attend_rows(work: Any, pages: Any, count: int, shape: Any, cap: float) -> None:
+    """Attend `count` tokens. Each sees the positions between its two `bounds`."""
+    (query, total, peak, mass, scores, bounds), (group, size) = work, shape
     rows, stride, span = count * group, pages[3], int(_SPAN)  # Not a literal type.
-    begin, last = max(end - window, 0) if window else 0, end + count - 1
+    begin, last = bounds[0], bounds[1]
+    for token in range(1, count):
+        begin, last = min(begin, bounds[2 * token]), max(last, bounds[2 * token + 1])
     for base in range(begin - begin % span, last, span):
         low, high = max(base, begin), min(base + span, last)
         position = low
@@ -129,9 +139,9 @@ def _attend_rows(
             _score(into, (query, size), (entry, stride), ahead, rows, run, size)
             position += run
         for row in range(rows):
-            own_end, weights = end + row // group, at(scores, row * span)
-            first = min(max(own_end - window, low), high) - low if window else 0
-            stop = max(min(own_end, high) - low, first)
+            own, weights = at(bounds, row // group * 2), at(scores, row * span)
+            first = min(max(own[0], low), high) - low
+            stop = max(min(own[1], high) - low, first)
             for i in range(first):
                 weights[i] = 0
             for i in range(stop, high - low):
@@ -175,6 +185,8 @@ def _attend(
     size: int,
     block_size: int,
     window: int,
+    visible: Pointer,
+    sinks: Pointer,
     scale: float,
     soft_cap: float,
 ) -> None:
@@ -184,7 +196,8 @@ def _attend(
     scores = workspace(room * (_SPAN + 2 * size + 2), np.float32)
     query, total = at(scores, room * _SPAN), at(scores, room * (_SPAN + size))
     peak, mass = at(total, room * size), at(total, room * (size + 1))
-    work = query, total, peak, mass, scores
+    bounds = scratch(_BOUNDS, np.int64)
+    work = query, total, peak, mass, scores, bounds
     item = start
     while item < stop:
         kv_head, token = divmod(item, tokens)
@@ -195,6 +208,14 @@ def _attend(
             end = seq_lens[sequence] - left + 1
             if end > 0:
                 count = min(most, left, tokens - token, stop - item)
+        for i in range(count):
+            bounds[2 * i], bounds[2 * i + 1] = (
+                max(end + i - window, 0) if window else 0,
+                end + i,
+            )
+            if address_of(visible) and end > 0:
+                bounds[2 * i] = visible[2 * (token + i)]
+                bounds[2 * i + 1] = visible[2 * (token + i) + 1]
         for row in range(count * group):
             source = (token + row // group) * token_stride
             source += (kv_head * group + row % group) * query_head_stride
@@ -202,6 +223,8 @@ def _attend(
                 query[row * size + i] = load(queries, source + i) * np.float32(scale)
                 total[row * size + i] = 0
             peak[row], mass[row] = -np.inf, 0
+            if address_of(sinks):  # One more score in the softmax, with no value.
+                peak[row], mass[row] = load(sinks, kv_head * group + row % group), 1
         pages = (
             at(cache, kv_head * head_stride),
             at(block_table, sequence * table_stride),
@@ -209,7 +232,7 @@ def _attend(
             slot_stride,
             block_size,
         )
-        _attend_rows(work, pages, end, count, (group, size), window, soft_cap)
+        _attend_rows(work, pages, count, (group, size), soft_cap)
         for row in range(count * group):
             head = ((token + row // group) * kv_heads + kv_head) * group + row % group
             share = np.float32(1) / mass[row] if end > 0 else np.float32(0)
@@ -228,10 +251,13 @@ def attend(
     scale: float,
     window: int | None = None,
     soft_cap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    visible: torch.Tensor | None = None,
 ) -> None:
     """Attend [tokens, heads, size] queries, each the tail of its sequence.
 
-    `out` is dense and shaped like `queries`. A padding token gets zeros.
+    `out` is dense and shaped like `queries`. A padding token gets zeros. Attention is
+    causal, unless `visible` has each token's first position and the one after its last.
     """
     tokens, heads, size = queries.shape
     _, kv_heads, block_size, _ = cache.shape
@@ -253,6 +279,43 @@ def attend(
         size,
         block_size,
         window or 0,
+        _ALL_CAUSAL if visible is None else visible,
+        sinks,
         float(scale),
         float(soft_cap or 0),
+    )
+
+
+def attend_within(
+    out: torch.Tensor,
+    queries: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    starts: torch.Tensor,
+    scale: float,
+    window: int | None = None,
+    soft_cap: float | None = None,
+) -> None:
+    """Without a cache. A token sees its whole sequence, or `window - 1` to each side."""
+    (tokens, heads, size), places = keys.shape, torch.arange(len(keys))
+    cache, starts = keys.new_empty(1, heads, tokens, 2 * size), starts.long()
+    write_cache(cache, keys, values, places)
+    sequence = torch.bucketize(places, starts[1:-1], right=True)
+    first, end, reach = starts[sequence], starts[sequence + 1], window or tokens
+    visible = torch.stack(
+        [first.maximum(places - reach + 1), end.minimum(places + reach)], 1
+    )
+    whole = torch.tensor([0, tokens], dtype=torch.int32)
+    attend(
+        out,
+        queries,
+        cache,
+        whole[None, :1],
+        whole,
+        whole[1:],
+        scale,
+        None,
+        soft_cap,
+        None,
+        visible,
     )

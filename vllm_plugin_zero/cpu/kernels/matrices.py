@@ -45,7 +45,7 @@ def dot_products(widths: list[int], reach: int = 0, lead: int = 0) -> Any:
     """Build `f(out, a, b, ahead, rows, columns, depth)`, which sets `out = a @ b.T`.
 
     `widths` gives the tile's columns for 1, 2, ... rows. A tile's sums, its shorter
-    side and one more vector must fit 16 registers. From the pointer `ahead` on,
+    side and one more vector must fit the registers. From the pointer `ahead` on,
     `reach` times the size of `b` is prefetched, evenly over the work, so that memory
     stays busy while later rows reuse `b`. With `lead`, each row of `b` is instead
     prefetched that many values ahead of its use.

@@ -29,12 +29,15 @@ def _convert(
             store(out, row * width + i, load(x, row * stride + i))
 
 
-def to_float32(x: torch.Tensor) -> torch.Tensor:
-    """A dense float32 copy of a matrix whose rows are dense."""
+def copy_rows(out: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
+    """Into a dense matrix, from one whose rows are dense."""
     rows, width = x.shape
-    out = torch.empty((rows, width), dtype=torch.float32)
     _convert[rows, 2 * width](out, x, x.stride(0), width)
     return out
+
+
+def to_float32(x: torch.Tensor) -> torch.Tensor:
+    return copy_rows(torch.empty(x.shape, dtype=torch.float32), x)
 
 
 @kernel
@@ -78,6 +81,7 @@ def _rms_norm(
     weight: Pointer,
     width: int,
     epsilon: float,
+    offset: float,
 ) -> None:
     values = workspace(2 * width, np.float32)
     squares = at(values, width)
@@ -93,7 +97,11 @@ def _rms_norm(
             squares[i] = values[i] * values[i]
         scale = np.float32(1 / math.sqrt(add_up(squares, width) / width + epsilon))
         for i in range(width):
-            store(out, row * width + i, values[i] * scale * load(weight, i))
+            store(
+                out,
+                row * width + i,
+                values[i] * scale * (load(weight, i) + np.float32(offset)),
+            )
 
 
 def rms_norm(
@@ -101,8 +109,12 @@ def rms_norm(
     epsilon: float,
     x: torch.Tensor,
     residual: torch.Tensor | None = None,
+    offset: float = 0.0,
 ) -> tuple[torch.Tensor, torch.Tensor | None]:
-    """Normalise `x + residual`. Returns the result and that sum, if there is one."""
+    """Normalise `x + residual`, and scale it by `weight + offset`.
+
+    Returns the result and that sum, if there is one.
+    """
     out = torch.empty(x.shape, dtype=x.dtype)
     new_residual = None
     if residual is not None:
@@ -115,7 +127,7 @@ def rms_norm(
         layout = x.stride(0), 1, 0
     width = x.shape[-1]
     _rms_norm[x.numel() // width, 8 * width](
-        out, new_residual, x, *layout, residual, weight, width, float(epsilon)
+        out, new_residual, x, *layout, residual, weight, width, float(epsilon), offset
     )
     return out, new_residual
 
@@ -184,7 +196,7 @@ def rotate(
 
 
 @inlined
-def _sigmoid(x: np.float32) -> np.float32:
+def sigmoid(x: np.float32) -> np.float32:
     return np.float32(1) / (np.float32(1) + exp(-x))
 
 
@@ -195,7 +207,7 @@ def _silu_and_mul(
     for row in range(start, stop):
         for i in range(width):
             gate, up = load(x, row * stride + i), load(x, row * stride + width + i)
-            store(out, row * width + i, gate * _sigmoid(gate) * up)
+            store(out, row * width + i, gate * sigmoid(gate) * up)
 
 
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
@@ -207,21 +219,64 @@ def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     return out
 
 
+@inlined
+def _gelu(value: np.float32) -> np.float32:
+    cubic = value + np.float32(0.044715) * value * value * value
+    return value * sigmoid(_GELU_SCALE * cubic)  # (1 + tanh(z)) / 2 is sigmoid(2 z).
+
+
 @kernel
 def _gelu_tanh(
-    start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int
+    start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int, gated: int
 ) -> None:
     for row in range(start, stop):
-        for i in range(width):
-            value = load(x, row * stride + i)
-            cubic = value + np.float32(0.044715) * value * value * value
-            # (1 + tanh(z)) / 2 is sigmoid(2 z).
-            store(out, row * width + i, value * _sigmoid(_GELU_SCALE * cubic))
+        source, target = at(x, row * stride), at(out, row * width)
+        if gated:
+            for i in range(width):
+                store(target, i, _gelu(load(source, i)) * load(source, width + i))
+        else:
+            for i in range(width):
+                store(target, i, _gelu(load(source, i)))
 
 
-def gelu_tanh(x: torch.Tensor) -> torch.Tensor:
-    out = torch.empty(x.shape, dtype=x.dtype)
+def gelu_tanh(x: torch.Tensor, gated: bool = False) -> torch.Tensor:
+    """If `gated`, of the first half of the last dimension, times the second half."""
+    width = x.shape[-1] // (1 + gated)
+    out = torch.empty((*x.shape[:-1], width), dtype=x.dtype)
     x = as_rows(x)
-    rows, width = x.shape
-    _gelu_tanh[rows, 24 * width](out, x, x.stride(0), width)
+    _gelu_tanh[x.shape[0], 24 * width](out, x, x.stride(0), width, gated)
     return out
+
+
+@kernel
+def _mix_angles(
+    start: int,
+    stop: int,
+    out: Pointer,
+    cos_sin: Pointer,
+    last_position: int,
+    width: int,
+    positions: Pointer,
+    axis_stride: int,
+    axes: Pointer,
+    places: Pointer,
+) -> None:
+    for token in range(start, stop):
+        places[token] = token
+        for i in range(width):
+            position = min(
+                max(positions[axes[i] * axis_stride + token], 0), last_position
+            )
+            out[token * width + i] = cos_sin[position * width + i]
+
+
+def mix_angles(
+    cos_sin: torch.Tensor, positions: torch.Tensor, axes: torch.Tensor
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Positions and angles for `rotate`, where column i follows `positions[axes[i]]`."""
+    tokens, (known, width) = positions.shape[1], cos_sin.shape
+    out, places = cos_sin.new_empty(tokens, width), positions.new_empty(tokens)
+    _mix_angles[tokens, 4 * width](
+        out, cos_sin, known - 1, width, positions, positions.stride(0), axes, places
+    )
+    return places, out

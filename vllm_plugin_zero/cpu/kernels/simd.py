@@ -9,18 +9,28 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
-from vllm_plugin_zero.cpu.kernels.pointers import F32, I32, I64, Pointer, load, widen
-
-# NEON has 32 registers of 4 floats, which LLVM pairs into as many of 8 as AVX2 has.
-LANES = (
-    16 if "+avx512f" in (config.CPU_FEATURES or codegen.get_host_cpu_features()) else 8
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    BFLOAT16,
+    F32,
+    I32,
+    I64,
+    Pointer,
+    load,
+    widen,
 )
+
+_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
+# NEON has 32 registers of 4 floats, which LLVM pairs into as many of 8 as AVX2 has.
+LANES = 16 if "+avx512f" in _FEATURES else 8
+# Whether one instruction multiplies and adds two bfloat16 pairs in each lane.
+HAS_BFLOAT16_PAIRS = LANES == 16 and "+avx512bf16" in _FEATURES
+binding.initialize_native_asmparser()
 
 
 def _load_vector(builder: Any, pointer: Any, stored: Any, lanes: int) -> Any:
@@ -39,6 +49,19 @@ def _multiply_add(builder: Any, a: Any, b: Any, total: Any) -> None:
     name = f"llvm.fmuladd.v{a.type.count}f32"
     fused = cgutils.get_or_insert_function(builder.module, kind, name)
     builder.store(builder.call(fused, [a, b, builder.load(total)]), total)
+
+
+def _load_pairs(builder: Any, pointer: Any) -> Any:
+    words = ir.VectorType(I32, LANES)
+    return builder.load(builder.bitcast(pointer, words.as_pointer()), align=1)
+
+
+def _multiply_add_pairs(builder: Any, a: Any, b: Any, total: Any) -> None:
+    """In assembly, because llvmlite has no bfloat type for LLVM's intrinsic."""
+    sums = builder.load(total)
+    kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
+    added = builder.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, a, b], False)
+    builder.store(added, total)
 
 
 def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
@@ -94,10 +117,14 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 for r in range(height)
                 for c in range(width)
             }
-            with cgutils.for_range(builder, builder.udiv(args[4], I64(LANES))) as loop:
-                k = builder.mul(loop.index, I64(LANES))
-                coming = builder.gep(far, [builder.mul(loop.index, pace)])
-                for i in range(0, reach * width * LANES, 512 // b[0].dtype.bitwidth):
+
+            def step(k: Any, vectors: int) -> None:
+                """Add the products of 1 vector of depth, or of 2 as bfloat16 pairs."""
+                coming = builder.gep(
+                    far, [builder.mul(builder.udiv(k, I64(LANES)), pace)]
+                )
+                line = 512 // b[0].dtype.bitwidth
+                for i in range(0, reach * width * LANES * vectors, line):
                     _prefetch(builder, builder.gep(coming, [I64(i)]))
                 for c in range(width if lead else 0):
                     _prefetch(builder, _row(builder, right, c, builder.add(k, I64(lead))))
@@ -105,12 +132,24 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 @cache
                 def read(of_b: bool, index: int) -> Any:
                     pointer = _row(builder, right if of_b else left, index, k)
-                    stored = (b if of_b else a)[0].dtype
-                    return _load_vector(builder, pointer, stored, LANES)
+                    if vectors == 2:
+                        return _load_pairs(builder, pointer)
+                    return _load_vector(
+                        builder, pointer, (b if of_b else a)[0].dtype, LANES
+                    )
 
+                add = _multiply_add_pairs if vectors == 2 else _multiply_add
                 # The shorter side stays in registers while the longer passes by.
                 for r, c in sorted(sums, key=lambda at: at[width > height]):
-                    _multiply_add(builder, read(False, r), read(True, c), sums[r, c])
+                    add(builder, read(False, r), read(True, c), sums[r, c])
+
+            paired, loop = I64(0), partial(cgutils.for_range_slice, builder)
+            if HAS_BFLOAT16_PAIRS and a[0].dtype == b[0].dtype == BFLOAT16:
+                paired = builder.and_(args[4], I64(-2 * LANES))
+                with loop(I64(0), paired, I64(2 * LANES)) as (k, _):
+                    step(k, 2)
+            with loop(paired, args[4], I64(LANES)) as (k, _):
+                step(k, 1)
             totals = _fold(builder, [*map(builder.load, sums.values())], builder.fadd)
             for r in range(height):
                 row = ir.VectorType(F32, width)(None)

@@ -16,6 +16,7 @@ from vllm_plugin_zero.cpu.stand_ins import (  # noqa: F401  # They fill STAND_IN
     logprobs,
     ngram,
     options,
+    recurrent,
     sampling,
     suffix,
     thinking_budget,

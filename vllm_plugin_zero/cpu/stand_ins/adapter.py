@@ -17,7 +17,7 @@ class _TritonLauncher:
     """Takes a Triton kernel's launch, and passes on the arguments ours declares."""
 
     def __init__(self, ours: Kernel, arg_names: list[str]) -> None:
-        if unknown := set(ours.parameters) - {*arg_names, "grid_rows"}:
+        if unknown := set(ours.parameters) - {*arg_names, "grid_rows", "grid_columns"}:
             raise TypeError(
                 f"vLLM's kernel for {ours.function.__name__} no longer takes {unknown}"
             )
@@ -29,6 +29,7 @@ class _TritonLauncher:
 
         def launch(*args: Any, **kwargs: Any) -> None:
             kwargs.update(zip(self._arg_names, args, strict=False), grid_rows=grid[-1])
+            kwargs["grid_columns"] = grid[:2][-1]
             self._ours[grid[0]](*(kwargs[p] for p in self._ours.parameters))
 
         return launch
@@ -37,8 +38,8 @@ class _TritonLauncher:
 def replaces_kernel(name: str) -> Callable[[Callable[..., None]], Any]:
     """Make a kernel stand in for vLLM's, whose parameter names it must use.
 
-    It runs on one thread. `stop` is the size of the grid's first axis, and an
-    optional parameter `grid_rows` that of its last.
+    It runs on one thread. `stop` is the size of the grid's first axis, and the
+    optional parameters `grid_columns` and `grid_rows` those of its second and last.
     """
 
     def decorate(function: Callable[..., None]) -> Any:

@@ -179,3 +179,32 @@ def expand_idx_mapping(
         for logit in range(cu_num_logits_ptr[i], cu_num_logits_ptr[i + 1]):
             expanded_idx_mapping_ptr[logit] = idx_mapping_ptr[i]
             expanded_local_pos_ptr[logit] = logit - cu_num_logits_ptr[i]
+
+
+@replaces_kernel(f"{RUNNER}.mm.rope._prepare_rope_positions_kernel")
+def prepare_rope_positions(
+    start: int,
+    stop: int,
+    positions_ptr: Pointer,
+    positions_stride: int,
+    prefill_positions_ptr: Pointer,
+    prefill_positions_stride0: int,
+    prefill_positions_stride1: int,
+    prefill_delta_ptr: Pointer,
+    idx_mapping_ptr: Pointer,
+    query_start_loc_ptr: Pointer,
+    prefill_lens_ptr: Pointer,
+    input_positions_ptr: Pointer,
+    NUM_DIMS: int,
+) -> None:
+    for i in range(start, stop):
+        row, first = idx_mapping_ptr[i], query_start_loc_ptr[i]
+        for axis in range(NUM_DIMS):
+            offset = row * prefill_positions_stride0 + axis * prefill_positions_stride1
+            for token in range(first, query_start_loc_ptr[i + 1]):
+                position = input_positions_ptr[token]
+                if input_positions_ptr[first] < prefill_lens_ptr[row]:
+                    position = prefill_positions_ptr[offset + position]
+                else:
+                    position += prefill_delta_ptr[row]
+                positions_ptr[axis * positions_stride + token] = position

@@ -1,0 +1,159 @@
+"""A tiny random model of each family in docs/models.md."""
+
+from functools import partial
+
+import torch
+import transformers
+
+from benchmarks.common import byte_tokenizer
+from tests.models import (
+    HIDDEN,
+    SHAPE,
+    save_model,
+    save_randomised,
+    save_vision_model,
+    with_published_names,
+)
+
+_WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
+_EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
+_DELTA = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_VISION = {"hidden_size": 64, "intermediate_size": 64}
+
+
+def _text(model_type, **overrides):
+    return partial(save_model, model_type=model_type, **overrides)
+
+
+def _tokenizer(**named):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": list(named.values())})
+    for name, token in named.items():
+        setattr(tokenizer, name, token)
+    return tokenizer, {n: tokenizer.convert_tokens_to_ids(t) for n, t in named.items()}
+
+
+def save_qwen3_vl(folder):
+    tokenizer, ids = _tokenizer(
+        image_token="<|image_pad|>",
+        video_token="<|video_pad|>",
+        vision_start_token="<|vision_start|>",
+        vision_end_token="<|vision_end|>",
+    )
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    config = transformers.Qwen3VLConfig(
+        text_config=SHAPE
+        | {"vocab_size": 260, "rope_parameters": rope | {"mrope_interleaved": True}},
+        vision_config=_VISION
+        | {
+            "depth": 2,
+            "num_heads": 2,
+            "out_hidden_size": HIDDEN,
+            "deepstack_visual_indexes": [0],
+            "num_position_embeddings": 16,
+            "initializer_range": 0.1,
+        },
+        tie_word_embeddings=False,
+        **{f"{name}_id": value for name, value in ids.items()},
+    )
+    size = {"size": {"shortest_edge": 32**2, "longest_edge": 96**2}, "patch_size": 16}
+    transformers.Qwen3VLProcessor(
+        transformers.Qwen2VLImageProcessor(**size),
+        tokenizer,
+        transformers.Qwen3VLVideoProcessor(**size),
+    ).save_pretrained(folder)
+    return save_randomised(folder, transformers.Qwen3VLForConditionalGeneration, config)
+
+
+def save_gemma3(folder):
+    named = {
+        "boi_token": "<start_of_image>",
+        "eoi_token": "<end_of_image>",
+        "image_token": "<image_soft_token>",
+    }
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer().backend_tokenizer,
+        eos_token="#",
+        extra_special_tokens=named,
+    )
+    tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
+    config = transformers.Gemma3Config(
+        text_config=SHAPE | _WINDOWS | {"vocab_size": 264, "sliding_window": 8},
+        vision_config=_VISION
+        | {
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "image_size": 32,
+            "patch_size": 8,
+        },
+        mm_tokens_per_image=16,
+        **{f"{n}_index": tokenizer.convert_tokens_to_ids(t) for n, t in named.items()},
+    )
+    images = transformers.Gemma3ImageProcessor(size={"height": 32, "width": 32})
+    transformers.Gemma3Processor(images, tokenizer, image_seq_length=16).save_pretrained(
+        folder
+    )
+
+    def build(config):
+        model = transformers.Gemma3ForConditionalGeneration(config)
+        torch.nn.init.normal_(
+            model.model.multi_modal_projector.mm_input_projection_weight
+        )
+        return model
+
+    save_randomised(folder, build, config)
+    return with_published_names(folder)
+
+
+FAMILIES = {
+    "Llama": _text("llama"),
+    "Mistral": _text("mistral", sliding_window=20),
+    "Qwen2": _text(
+        "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1
+    ),
+    "Qwen3": _text("qwen3"),
+    "GPT-2": _text("gpt2"),
+    "Granite": _text(
+        "granite", head_dim=16, logits_scaling=0.5, attention_multiplier=0.2
+    ),
+    "Gemma 2": _text("gemma2", attn_logit_softcapping=1.0),
+    "Gemma 4, text": _text(
+        "gemma4_text",
+        sliding_window=20,
+        num_hidden_layers=4,
+        layer_types=_WINDOWS["layer_types"] * 2,
+        num_kv_shared_layers=2,
+        global_head_dim=64,
+        hidden_size_per_layer_input=16,
+        vocab_size_per_layer_input=256,
+        tie_word_embeddings=False,
+    ),
+    "Mixtral": _text("mixtral", num_local_experts=4, **_EXPERTS),
+    "Qwen3-MoE": _text("qwen3_moe", num_experts=8, moe_intermediate_size=128, **_EXPERTS),
+    "gpt-oss": _text("gpt_oss", num_local_experts=4, **_EXPERTS | _WINDOWS),
+    "Qwen3.5": _text("qwen3_5_text", **_DELTA),
+    "LFM2": _text(
+        "lfm2",
+        layer_types=["conv", "full_attention"],
+        num_attention_heads=2,
+        conv_dim=HIDDEN,
+        block_dim=HIDDEN,
+    ),
+    "Mamba-2": _text("mamba2", num_heads=4, n_groups=1, state_size=16),
+    "LLaVA": save_vision_model,
+    "Qwen3-VL": save_qwen3_vl,
+    "Gemma 3": save_gemma3,
+}
+HYBRIDS = "Qwen3.5", "LFM2"
+# How a prompt of each vision-language family refers to an image.
+IMAGES = {
+    "LLaVA": "~",
+    "Qwen3-VL": "<|vision_start|><|image_pad|><|vision_end|>",
+    "Gemma 3": "<start_of_image>",
+}

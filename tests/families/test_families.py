@@ -1,0 +1,125 @@
+"""The table in docs/models.md says what really happens."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from PIL import Image
+from vllm.distributed import destroy_model_parallel
+from vllm.platforms import current_platform
+
+from tests import mock_gpu
+from tests.cuda.engines import UNCOMPILED, assert_bursts_equal_stock_steps, cuda_engine
+from tests.engines import Engine, greedy
+from tests.families.shapes import FAMILIES, HYBRIDS, IMAGES
+from tests.models import random_prompts, transformers_greedy
+from vllm_plugin_zero.cli.verdict import judge
+
+CUDA = current_platform.is_cuda()
+pytestmark = [pytest.mark.gpu] * CUDA
+OUTCOME = "(burst|stock step|refused)"
+ROWS = re.findall(
+    rf"^\| ([^|]+) \|[^|]+\| {OUTCOME} \((GPU|mock|expected)\) \| {OUTCOME} \|$",
+    (Path(__file__).parents[2] / "docs" / "models.md").read_text(),
+    re.M,
+)
+PROMPTS = random_prompts([3, 21])
+PIXELS = np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8)
+
+
+def test_the_table_is_complete():
+    assert [row[0] for row in ROWS] == list(FAMILIES)
+
+
+@pytest.mark.parametrize(
+    ("family", "cuda", "evidence", "cpu"), ROWS, ids=[r[0] for r in ROWS]
+)
+def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
+    model, claim = FAMILIES[family](tmp_path), cuda if CUDA else cpu
+    assert judge(model, ["--max-model-len", "128"]).outcome == claim
+    if CUDA and mock_gpu.is_active() and evidence == "expected":
+        pytest.skip("the table says that this has not run")
+    destroy_model_parallel()  # The groups of a dense engine have none for experts.
+    if claim == "refused":
+        with pytest.raises(ValueError, match=r"cannot run on .* CPU platform"):
+            Engine(model)
+        return
+    options = {"limit_mm_per_prompt": {"video": 0}} if family == "Qwen3-VL" else {}
+    if family == "Qwen3.5" and mock_gpu.is_active():  # FlashInfer's norm has no twin.
+        monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.has_flashinfer", bool)
+    if family in HYBRIDS:  # Prefix caching needs room for whole blocks of state.
+        options |= {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 25}
+    if CUDA:
+        options = UNCOMPILED | options | {"max_num_batched_tokens": 256}
+    with (cuda_engine if CUDA else Engine)(
+        model, bursts=claim == "burst", **options
+    ) as zero:
+        if claim == "stock step":
+            zero.generate(PROMPTS, greedy(5))
+            assert zero.stats["bursts"] == 0
+        elif family in IMAGES:
+            check_images(zero, model, IMAGES[family])
+        elif CUDA:
+            assert_bursts_equal_stock_steps(zero, [greedy(n) for n in (3, 8, 12)])
+        else:
+            answers = zero.generate(PROMPTS, greedy(50))
+            assert zero.stats["burst_tokens"] >= 2 * 48
+            expected = [transformers_greedy(model, prompt, 50) for prompt in PROMPTS]
+            assert [answer.tokens for answer in answers] == expected
+        if family in HYBRIDS:
+            check_states(zero, model)
+
+
+def check_states(zero, model):
+    """Across a block's end, beside a request that stops early, and from the cache."""
+    size = zero.runner.cache_config.mamba_block_size
+    assert zero.runner.cache_config.enable_prefix_caching and size < 230
+    prompts = random_prompts([size - 5, size + 9])
+    with zero.stock_steps():
+        whole, other = zero.generate(prompts, greedy(14))
+    params = [greedy(14), greedy(14, stop_token_ids=other.tokens[2:3])]
+    with zero.bursts_of(4):
+        first, second = zero.generate(prompts, params)
+    assert (first, second.tokens) == (whole, other.tokens[: len(second.tokens)])
+    assert zero.stats["fallbacks"] == {}
+
+    [again] = zero.outputs([prompts[1] + other.tokens[:4]], greedy(10))
+    assert again.num_cached_tokens >= size
+    assert list(again.outputs[0].token_ids) == other.tokens[4:]
+    if not CUDA:
+        assert whole.tokens == transformers_greedy(model, prompts[0], 14)
+    zero.assert_idle()
+
+
+def check_images(zero, model, placeholder):
+    image, texts = Image.fromarray(PIXELS), [f"see {placeholder} here", "only text"]
+    prompts = [{"prompt": texts[0], "multi_modal_data": {"image": image}}, texts[1]]
+
+    def answers():
+        with zero.counting():
+            outputs = zero.llm.generate(prompts, greedy(16), use_tqdm=False)
+        return [list(output.outputs[0].token_ids) for output in outputs]
+
+    ours = answers()
+    assert (zero.stats["burst_tokens"], zero.stats["fallbacks"]) in [
+        (n, {}) for n in (29, 30)
+    ]
+    with zero.stock_steps():
+        assert answers() == ours
+    zero.assert_idle()
+    cache = zero.scheduler.encoder_cache_manager
+    assert cache.num_freeable_slots == cache.cache_size
+    assert zero.runner.encoder_cache.encoder_outputs.keys() <= cache.cached.keys()
+    if CUDA:
+        return
+    processor = transformers.AutoProcessor.from_pretrained(model)
+    reference = transformers.AutoModelForImageTextToText.from_pretrained(
+        model, dtype=torch.float32, attn_implementation="eager"
+    )
+    for text, images, tokens in zip(texts, (image, None), ours, strict=True):
+        inputs = processor(text=text, images=images, return_tensors="pt")
+        output = reference.generate(**inputs, max_new_tokens=16, eos_token_id=None)
+        assert output[0, -16:].tolist() == tokens

@@ -1,0 +1,89 @@
+"""Batches that mix adapters burst, and adapters may come and go between bursts."""
+
+import json
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
+from vllm.lora.request import LoRARequest
+from vllm.platforms import current_platform
+
+from tests.cuda.engines import UNCOMPILED, cuda_engine
+from tests.engines import Engine, greedy
+from tests.models import random_prompts, transformers_greedy
+
+CUDA = current_platform.is_cuda()
+pytestmark = [pytest.mark.gpu] * CUDA
+start = partial(cuda_engine, **UNCOMPILED) if CUDA else Engine
+PROMPTS = random_prompts([4, 9, 6])
+RANK, TOKENS = 8, 12
+TARGETS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
+
+
+def save_adapter(folder, base, seed):
+    """Also saves the base model with the adapter merged in, and returns where."""
+    model, weights = transformers.AutoModelForCausalLM.from_pretrained(base), {}
+    torch.manual_seed(seed)
+    for name, layer in model.named_modules():
+        if name.rpartition(".")[2] in TARGETS:
+            a = torch.randn(RANK, layer.in_features) * 0.2
+            b = torch.randn(layer.out_features, RANK) * 0.2
+            layer.weight.data += b @ a
+            weights[f"base_model.model.{name}.lora_A.weight"] = a
+            weights[f"base_model.model.{name}.lora_B.weight"] = b
+    model.save_pretrained(merged := folder / "merged")
+    save_file(weights, folder / "adapter_model.safetensors")
+    config = {"r": RANK, "lora_alpha": RANK, "target_modules": TARGETS}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return merged
+
+
+@pytest.fixture(scope="module")
+def engine(llama):
+    options = {"max_loras": 2, "max_num_seqs": 4, "enable_prefix_caching": False}
+    with start(
+        llama,
+        enable_lora=True,
+        lora_target_modules=[*TARGETS, "k_proj", "gate_proj"],
+        **options,
+    ) as engine:
+        yield engine
+
+
+def answers(engine, adapters):
+    prompts = [{"prompt_token_ids": prompt} for prompt in PROMPTS]
+    with engine.counting():
+        outputs = engine.llm.generate(prompts, greedy(TOKENS), lora_request=adapters)
+    return [list(output.outputs[0].token_ids) for output in outputs]
+
+
+def test_mixed_batches_while_adapters_are_loaded_evicted_and_replaced(
+    engine, llama, tmp_path
+):
+    merged = {
+        seed: save_adapter(tmp_path / str(seed), llama, seed) for seed in range(1, 4)
+    }
+
+    def adapter(number, seed, **options):
+        return LoRARequest(str(number), number, str(tmp_path / str(seed)), **options)
+
+    batches = [
+        ([None, None, None], [None, None, None]),
+        ([adapter(1, 1), None, adapter(2, 2)], [1, None, 2]),
+        ([adapter(3, 3), adapter(3, 3), adapter(1, 1)], [3, 3, 1]),  # Evicts 2.
+        ([None, adapter(1, 2, load_inplace=True), None], [None, 2, None]),
+        ([None, None, None], [None, None, None]),
+    ]
+    seen = []
+    for adapters, seeds in batches:
+        seen.append(ours := answers(engine, adapters))
+        assert engine.stats["burst_tokens"] >= 3 * (TOKENS - 2)
+        assert engine.stats["fallbacks"] == {}
+        with engine.stock_steps():
+            assert answers(engine, adapters) == ours
+        for prompt, seed, tokens in zip(PROMPTS, seeds, ours, strict=True):
+            expected = transformers_greedy(merged.get(seed, llama), prompt, TOKENS)
+            assert CUDA or tokens == expected, seeds
+    assert seen[0] == seen[-1] != seen[1]

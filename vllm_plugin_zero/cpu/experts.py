@@ -1,0 +1,77 @@
+"""vLLM's mixture-of-experts layer, on our CPU kernels."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from vllm import _custom_ops
+from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as stock
+from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+
+from vllm_plugin_zero.cpu.kernels.experts import clamped_swiglu, mix_experts, route
+from vllm_plugin_zero.cpu.kernels.launch import as_rows
+from vllm_plugin_zero.cpu.kernels.pointwise import gelu_tanh, silu_and_mul
+from vllm_plugin_zero.cpu.refusals import refusal
+from vllm_plugin_zero.hijack import apply_hijack
+
+_ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "silu": silu_and_mul,
+    "gelu_tanh": partial(gelu_tanh, gated=True),
+    "swigluoai": clamped_swiglu,
+}
+
+
+class CpuExperts(stock.UnquantizedFusedMoEMethod):
+    is_monolithic = False  # vLLM's routers choose the experts.
+
+    def apply(
+        self,
+        layer: Any,
+        x: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        shared_experts: object,
+        shared_experts_input: torch.Tensor | None,
+    ) -> torch.Tensor:
+        if (name := layer.activation.value) not in _ACTIVATIONS:
+            raise refusal(f"the experts' activation {name}")
+        for option in (
+            "apply_router_weight_on_input",
+            "swiglu_limit",
+            "swiglu_alpha",
+            "swiglu_beta",
+        ):
+            if getattr(layer, option, None):
+                raise refusal(f"the experts' option {option}")
+        up = layer.w13_weight, getattr(layer, "w13_bias", None)
+        down = layer.w2_weight, getattr(layer, "w2_bias", None)
+        return mix_experts(
+            as_rows(x), topk_ids, topk_weights, up, _ACTIVATIONS[name], down
+        )
+
+
+@cache
+def install() -> None:
+    stock.UnquantizedFusedMoEMethod.register_oot(CpuExperts)
+    reason = "the PyPI wheel lacks vLLM's C++ kernels for experts"
+    apply_hijack(stock, "select_unquantized_moe_backend", _no_backend, reason=reason)
+    apply_hijack(_custom_ops, "topk_softmax", _topk_softmax, reason=reason)
+
+
+def _no_backend(moe_config: object) -> tuple[UnquantizedMoeBackend, None]:
+    return UnquantizedMoeBackend.OOT, None
+
+
+def _topk_softmax(
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    token_expert_indices: torch.Tensor,
+    gating_output: torch.Tensor,
+    renormalize: bool = False,
+    e_score_correction_bias: torch.Tensor | None = None,
+    is_padding: torch.Tensor | None = None,
+) -> None:
+    if e_score_correction_bias is not None:
+        raise refusal("a router with a correction bias")
+    route(topk_weights, topk_ids, as_rows(gating_output), renormalize)

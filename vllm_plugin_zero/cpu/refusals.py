@@ -1,0 +1,115 @@
+"""What the CPU platform cannot run, said in one line with the way round."""
+
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from vllm_plugin_zero.hijack import apply_hijack
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+_ELSEWHERE = "Use a GPU, or vLLM's own CPU build."
+_raised: set[str] = set()
+
+
+def refusal(feature: str, way_round: str = _ELSEWHERE) -> ValueError:
+    reason = "print a refusal without its traceback"
+    apply_hijack(sys, "excepthook", _print_briefly, mode="wrap", reason=reason)
+    _raised.add(
+        text := f"{feature} cannot run on vllm-plugin-zero's CPU platform. {way_round}"
+    )
+    return ValueError(text)
+
+
+def refusal_within(error: BaseException) -> str | None:
+    """vLLM's configuration classes wrap an error in one of their own."""
+    return next((text for text in _raised if text in str(error)), None)
+
+
+def _print_briefly(original: Callable[..., None], *exception: Any) -> None:
+    if (text := refusal_within(exception[1])) is None:
+        original(*exception)
+    else:
+        print(f"Error: {text}", file=sys.stderr)
+
+
+def check(config: "VllmConfig") -> None:
+    """Raise for all that can be told from the configuration."""
+    from vllm_plugin_zero.engine.setup import has_known_recurrence  # It imports vLLM.
+
+    if (model := config.model_config) is None:
+        return
+    parallel, cache, name = (
+        config.parallel_config,
+        config.cache_config,
+        model.architecture,
+    )
+    text, speculation = model.hf_text_config, config.speculative_config
+    recurrent = model.is_hybrid or model.is_attention_free
+    leave_out = "Leave that option out."
+    checks = [
+        (
+            model.quantization,
+            f"{model.quantization} quantization",
+            "Use a 16-bit checkpoint.",
+        ),
+        (
+            recurrent and not has_known_recurrence(model),
+            f"{name}, which has state-space layers,",
+            _ELSEWHERE,
+        ),
+        (recurrent and speculation, "speculation on a hybrid model", leave_out),
+        (model.is_encoder_decoder, f"{name}, an encoder-decoder model,", _ELSEWHERE),
+        (model.use_mla, f"{name}, which has MLA attention,", _ELSEWHERE),
+        (model.uses_alibi, f"{name}, which has ALiBi attention,", _ELSEWHERE),
+        (
+            # vLLM's own implementation would ignore the window.
+            text.model_type in ("qwen3", "qwen3_moe")
+            and len(set(getattr(text, "layer_types", None) or ())) > 1
+            and not model.using_transformers_backend(),
+            f"{name} with a sliding window in only some layers",
+            "Pass --model-impl transformers.",
+        ),
+        (model.is_moe and config.lora_config, "LoRA on a mixture of experts", leave_out),
+        (
+            model.is_moe
+            and (parallel.enable_expert_parallel or parallel.data_parallel_size > 1),
+            "expert parallelism",
+            "Use tensor parallelism alone.",
+        ),
+        (
+            cache.cache_dtype not in ("auto", "bfloat16", "float16"),
+            f"the KV cache dtype {cache.cache_dtype}",
+            leave_out,
+        ),
+        # The default, which ours stands in for.
+        (
+            model.sleep_mode_backend != "cumem",
+            f"the sleep mode backend {model.sleep_mode_backend}",
+            leave_out,
+        ),
+        (model.enable_nccl_comm_suspend, "suspending NCCL communicators", leave_out),
+        (
+            speculation and speculation.enable_adaptive_verification,
+            "adaptive verification",
+            leave_out,
+        ),
+        (
+            parallel.distributed_executor_backend == "ray",
+            "the Ray executor",
+            "Pass --distributed-executor-backend mp.",
+        ),
+        (
+            parallel.decode_context_parallel_size > 1
+            or parallel.prefill_context_parallel_size > 1,
+            "context parallelism",
+            leave_out,
+        ),
+    ]
+    backend = config.attention_config.backend
+    if backend is not None and backend.name != "CUSTOM":
+        raise refusal(f"the attention backend {backend.name}", leave_out)
+    for applies, feature, way_round in checks:
+        if applies:
+            raise refusal(feature, way_round)
