@@ -54,3 +54,20 @@ def structured(name):
 def assert_valid(name, completion):
     assert completion.finish_reason == "stop"
     assert STRUCTURES[name][1](completion.text), completion.text
+
+
+def validate_finished(output, params):
+    """Check each answer that its grammar ended, and return how many there are."""
+    asked = params.structured_outputs
+    # These can forbid every token that the grammar allows.
+    if asked is None or params.allowed_token_ids or params.bad_words or params.min_tokens:
+        return 0
+    name = "json" if asked.json else "regex" if asked.regex else "choice"
+    ended = [
+        completion
+        for completion in output.outputs
+        if (completion.finish_reason, completion.stop_reason) == ("stop", None)
+    ]
+    for completion in ended:
+        assert_valid(name, completion)
+    return len(ended)

@@ -21,16 +21,23 @@ from benchmarks.gpu_check.stages import FIRST, STAGES, Outcome
 FORMAT_VERSION = 1
 TESTS = {
     "tests": ["tests/cuda/test_gpu.py", "tests/cuda/test_kernels.py", "-m", "gpu"],
+    "families": [
+        "tests/families/test_families.py",
+        "-k",
+        "Qwen3.5 or Qwen3-VL or Qwen3-MoE",
+    ],
     "more-tests": [
         "tests/cuda/test_engines.py",
         "tests/e2e/test_features.py",
+        "tests/families",
+        "tests/stages",
         "-m",
         "gpu",
     ],
 }
-DEFAULT = ["tokens", FIRST, f"{FIRST}+eagle3", "first-token", "profile", "tests"]
+DEFAULT = ["tokens", FIRST, f"{FIRST}+eagle3", "first-token", "profile", "tests", "families"]
 ENVIRONMENT = {
-    "HF_HUB_ENVIRONMENT": "1",
+    "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     # With some versions of torch, importing vLLM starts CUDA, which a fork cannot use.

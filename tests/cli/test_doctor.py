@@ -2,17 +2,22 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
-from vllm_plugin_zero.cli import contract
+from vllm_plugin_zero.cli import contract, main
 
 SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
 
 
-def doctor(**env):
-    command = [Path(sys.executable).with_name("vllm-zero"), "doctor"]
+def run(program, *arguments, **env):
+    command = [Path(sys.executable).with_name(program), *arguments]
     return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+
+
+def doctor(**env):
+    return run("vllm-zero", "doctor", **env)
 
 
 def test_a_sound_installation():
@@ -34,6 +39,29 @@ def test_each_problem_is_named():
     assert result.returncode == 1
     assert "PROBLEM: ValueError: VLLM_ZERO_MAX_ROUNDS='many'" in result.stdout
     assert "PROBLEM: VLLM_PLUGINS does not name zero" in result.stdout
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("flags", "status", "verdict"),
+    [
+        ("", 0, "would burst: "),
+        ("--enable-prompt-embeds", 0, "would take stock steps: prompt embeddings"),
+        ("--kv-cache-dtype fp8", 1, "would be refused: the KV cache dtype fp8 cannot"),
+    ],
+)
+def test_what_would_become_of_a_model(llama, capsys, flags, status, verdict):
+    with patch.dict(os.environ):
+        assert main(["doctor", llama, *flags.split()]) == status
+    assert f"{llama} {verdict}" in capsys.readouterr().out
+
+
+@pytest.mark.cpu
+def test_a_refusal_is_one_line_with_the_way_round(llama):
+    result = run("vllm", "serve", llama, "--host", "127.0.0.1", "--kv-cache-dtype", "fp8")
+    assert result.returncode == 1
+    assert "Traceback" not in result.stdout + result.stderr
+    assert result.stderr.rstrip().endswith("CPU platform. Leave that option out.")
 
 
 def test_the_contract_names_all_that_the_source_uses():

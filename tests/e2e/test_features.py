@@ -15,6 +15,7 @@ from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import Engine, greedy
+from tests.structures import REGEX, structured
 from vllm_plugin_zero.config import SWITCH_VARIABLES
 
 PAGE = Path(__file__).parents[2] / "docs" / "features.md"
@@ -85,10 +86,23 @@ def served(*arguments):
             pytest.skip("needs two GPUs")
         with Engine(llama, on=False) as engine:
             expected = [answer.tokens for answer in decode(engine)]
+            [guided] = engine.generate(PROMPTS[:1], greedy(40, **structured("regex")))
         common = "--dtype", "float32", "--gpu-memory-utilization", "0.2"
         with serve(llama, folder, *common, *arguments, **RAY_ON_LOOPBACK) as s:
             assert s.greedy(PROMPTS, 20) == expected
             bursts = s.metric("vllm:zero_bursts_total")
+            reply = s.client.completions.create(
+                model=llama,
+                prompt=PROMPTS[0],
+                temperature=0,
+                max_tokens=40,
+                extra_body={
+                    "structured_outputs": {"regex": REGEX},
+                    "return_token_ids": True,
+                },
+            )
+            assert reply.choices[0].token_ids == guided.tokens
+            assert not (bursts and s.metric("vllm:zero_fallbacks_total"))
         return "burst" if bursts else "stock step"
 
     return probe

@@ -9,6 +9,7 @@ from vllm.sampling_params import RequestOutputKind
 from tests import models
 from tests.e2e.options import OPTIONS, SAMPLED, assert_same_output, random_request
 from tests.engines import Answer, Engine, greedy
+from tests.structures import validate_finished
 
 # For each of the four set-ups below.
 REQUESTS = int(os.environ.get("DIFFERENTIAL_REQUESTS", 240)) // 4
@@ -99,6 +100,7 @@ def test_random_mixes(llama, stock, tmp_path, setup):
         # A seed's tokens depend on the drafts, so only greedy output equals plain.
         names = [name for name in names if name not in SAMPLED]
 
+    validated = 0
     with Engine(llama, disable_log_stats=False, **options) as zero:
         for _ in range(REQUESTS // 10):
             requests = [
@@ -116,9 +118,11 @@ def test_random_mixes(llama, stock, tmp_path, setup):
             theirs = stock.outputs(*zip(*requests, strict=True))
             for a, b, request in zip(ours, theirs, requests, strict=True):
                 assert_same_output(a, b, request)
+                validated += validate_finished(a, request[1])
         zero.assert_idle()
         stats = zero.llm.collective_rpc("zero_stats")[0]
         assert stats["burst_tokens"] > 3 * REQUESTS
         assert (stats["accepted"] > 0) == speculating
+        assert validated > 0
         metrics = {m.name: getattr(m, "value", 0) for m in zero.llm.get_metrics()}
         assert (metrics["vllm:num_preemptions"] > 0) == ("cramped" in setup)

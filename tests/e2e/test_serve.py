@@ -3,6 +3,7 @@
 import json
 import time
 
+import jsonschema
 import openai
 import pytest
 import torch
@@ -13,13 +14,22 @@ from tests.engines import Engine, greedy
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "Name the capital of France in one sentence."}]
+CITY = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Paris", "Zürich"]}, "big": {"type": "boolean"}},
+    "required": ["city", "big"],
+    "additionalProperties": False,
+}
+TOOL = {"name": "visit", "parameters": CITY, "strict": True}
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     # Without a time budget, even a slow machine runs long bursts.
     folder = tmp_path_factory.mktemp("serve")
-    with serve(MODEL, folder, "--dtype", "float32", VLLM_ZERO_BURST_MS="0") as running:
+    flags = "--dtype float32 --enable-auto-tool-choice --tool-call-parser hermes"
+    flags += " --max-logprobs 21"
+    with serve(MODEL, folder, *flags.split(), VLLM_ZERO_BURST_MS="0") as running:
         yield running
 
 
@@ -59,6 +69,44 @@ def test_the_streamed_answer_is_the_same(server, reference):
     choices = [chunk.choices[0] for chunk in chat(server, stream=True)]
     assert "".join(choice.delta.content or "" for choice in choices) == reference[1]
     assert choices[-1].finish_reason == "stop"
+
+
+def structured_answer(server, stream, **options):
+    """The content and the first call's arguments, all of it decoded in bursts."""
+    before = server.stats()
+    reply = chat(server, stream=stream, **options)
+    parts = [c.choices[0].delta for c in reply] if stream else [reply.choices[0].message]
+    after = server.stats()
+    assert after["burst_tokens"] - before["burst_tokens"] >= 5
+    assert after["fallbacks"] == before["fallbacks"]
+    calls = [c for part in parts for c in part.tool_calls or ()]
+    calls = [c for c in calls if c.index == 0] if stream else calls[:1]
+    return (
+        "".join(part.content or "" for part in parts),
+        "".join(call.function.arguments or "" for call in calls),
+    )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_json_schema(server, stream):
+    form = {"type": "json_schema", "json_schema": {"name": "city", "schema": CITY}}
+    content, _ = structured_answer(server, stream, response_format=form)
+    jsonschema.validate(json.loads(content), CITY)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize(
+    "choice",
+    ["auto", "required", {"type": "function", "function": {"name": "visit"}}],
+    ids=["auto", "required", "named"],
+)
+def test_a_strict_tool(server, reference, choice, stream):
+    tools = [{"type": "function", "function": TOOL}]
+    content, arguments = structured_answer(server, stream, tools=tools, tool_choice=choice)
+    if choice == "auto":  # The model's template shows it no tools.
+        assert (content, arguments) == (reference[1], "")
+    else:
+        jsonschema.validate(json.loads(arguments), CITY)
 
 
 def test_stop_sequences_over_http(server, reference):
@@ -151,8 +199,7 @@ def test_vllms_speculation_metrics_are_fed_round_by_round(llama, tmp_path):
 
 def test_prometheus_series(server):
     chat(server)
-    reply = chat(server, extra_body={"structured_outputs": {"choice": ["Paris, France"]}})
-    assert reply.choices[0].message.content == "Paris, France"
+    chat(server, logprobs=True, top_logprobs=21)
     stats = server.stats()
     deadline = time.monotonic() + 10  # The last, surplus step reports a little later.
     while server.metric("vllm:zero_bursts_total") != stats["bursts"]:
@@ -160,8 +207,8 @@ def test_prometheus_series(server):
         time.sleep(0.1)
     assert server.metric("vllm:zero_rounds_total") == stats["rounds"] > stats["bursts"]
     assert 0 < server.metric("vllm:zero_host_wait_ratio") < 1
-    fallbacks = server.metric("vllm:zero_fallbacks_total", reason="structured output")
-    assert fallbacks == stats["fallbacks"]["structured output"]
+    [(reason, steps)] = stats["fallbacks"].items()
+    assert server.metric("vllm:zero_fallbacks_total", reason=reason) == steps
 
 
 def test_vllms_flop_counter_is_the_same_with_bursts(llama):

@@ -32,8 +32,8 @@ from vllm_plugin_zero.stages.matchers import Reasoning
 
 # A GPU prefills this many tokens in about the time of a round.
 _SHORT_PREFILL = 256
-# While the engine's thread works, the thread that makes a grammar's masks may wait for the
-# GIL. So such bursts are this many times as long as it would take to hide the host.
+# While the engine's thread works, the thread that makes a grammar's masks may wait for
+# the GIL. So such bursts are this many times as long as it takes to hide the host.
 _GUIDED_LENGTH = 4
 
 
