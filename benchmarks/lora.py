@@ -56,7 +56,10 @@ def run(engine: EngineProcess, batch: int, adapter: str | None, turn: int) -> fl
 
 def main() -> None:
     args = common.parse_arguments(__doc__, ["1", "8"], repeats=9)
-    adapter, kwargs = save_adapter(args.out / "adapter"), common.engine_kwargs(common.SMALL)
+    adapter, kwargs = (
+        save_adapter(args.out / "adapter"),
+        common.engine_kwargs(common.SMALL),
+    )
     with (
         closing(EngineProcess(off_and_on(kwargs)[-1])) as base,
         closing(EngineProcess(off_and_on(kwargs | {"enable_lora": True})[-1])) as lora,

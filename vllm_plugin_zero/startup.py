@@ -89,6 +89,7 @@ def activate() -> None:
         open_streams.apply()
         admission.apply()
     _install_metrics(ours)
+    _register_quantization()
 
 
 def _install_metrics(ours: bool) -> None:
@@ -102,6 +103,13 @@ def _install_metrics(ours: bool) -> None:
         from vllm_plugin_zero.metrics.patches import llm_metrics
 
         llm_metrics.apply()
+
+
+def _register_quantization() -> None:
+    """On every platform, so that the others can say why they refuse it."""
+    from vllm_plugin_zero.cpu.quantization import config
+
+    config.register()
 
 
 def _prefer_fused_llama() -> None:

@@ -35,7 +35,15 @@ TESTS = {
         "gpu",
     ],
 }
-DEFAULT = ["tokens", FIRST, f"{FIRST}+eagle3", "first-token", "profile", "tests", "families"]
+DEFAULT = [
+    "tokens",
+    FIRST,
+    f"{FIRST}+eagle3",
+    "first-token",
+    "profile",
+    "tests",
+    "families",
+]
 ENVIRONMENT = {
     "HF_HUB_OFFLINE": "1",
     "VLLM_NO_USAGE_STATS": "1",

@@ -1,13 +1,19 @@
 """The CPU platform against its peers, in turns. Run benchmarks/peers/install.sh first."""
 
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
+from itertools import product
+from operator import methodcaller
+from statistics import median
 
 from benchmarks import common, prompts
-from benchmarks.peers.race import LLAMA_CPP, Race
+from benchmarks.peers.accuracy import accuracy
+from benchmarks.peers.race import WIDTHS, Race
 from vllm_plugin_zero.cli.engine_process import Workload
 from vllm_plugin_zero.cli.harness import random_workload
 
+_READ_BYTES = 1 << 30  # Far more than any cache holds.
 TOP_P = {"temperature": 0.8, "top_p": 0.9, "ignore_eos": True}
 
 
@@ -15,28 +21,28 @@ def plain_workloads(race: Race) -> dict[str, tuple[Workload, float]]:
     """Each with the speed-up over llama.cpp that is wanted."""
     # One token past whole blocks, so that a cached prompt costs each engine one step.
     return {
-        "batch-1": (race.random(1, 33, race.steps), 0.9),
-        "batch-8": (race.random(8, 33, race.steps // 2), 1.0),
-        "batch-32": (race.random(32, 33, race.steps // 4), 1.0),
+        "batch-1": (race.random(1, 33, race.steps), 1.1),
+        "batch-8": (race.random(8, 33, race.steps // 2), 1.3),
+        "batch-32": (race.random(32, 33, race.steps // 4), 1.3),
         "context-2048": (race.random(1, 2049, race.steps), 0.9),
-        "prefill-512": (race.random(1, 512, 1), 0.9),
+        "prefill-512": (race.random(1, 512, 1), 1.1),
     }
 
 
 def against_llama_cpp(race: Race, titles: list[str]) -> None:
     plain = plain_workloads(race)
-    with race.started("ours", *LLAMA_CPP) as peers:
+    with race.started("ours", *race.rivals) as peers:
         for title in titles:
             workload, wanted = plain[title]
             race.run(title, {name: (peer, workload) for name, peer in peers.items()})
-            race.judge(title, "ours", [*LLAMA_CPP], wanted)
-
-
-def quotation(race: Race) -> None:
-    copy = race.chat(prompts.QUOTE, 64)
-    with race.started("ours ngram", *LLAMA_CPP) as peers:
-        race.run("quotation", {name: (peer, copy) for name, peer in peers.items()})
-    race.judge("quotation", "ours ngram", [*LLAMA_CPP], 2)
+            race.judge(title, "ours", race.rivals, wanted)
+            if title == "batch-1":
+                size = peers["ours"].call(methodcaller("weight_bytes"))
+                read = 1e3 * common.read_seconds(_READ_BYTES) * size / _READ_BYTES
+                ms = median(r.ms_per_token for r in race.comparison.runs[title]["ours"])
+                print(
+                    f"       {ms / read:.2f} times one read of the weights, {read:.3g} ms"
+                )
 
 
 def top_p(race: Race) -> None:
@@ -61,15 +67,15 @@ def slow_peers(race: Race) -> None:
 def memory(race: Race) -> None:
     """In new engines, since the system may take back pages from one that has idled."""
     with closing(race.start("ours")) as ours:
-        for workload, _ in plain_workloads(race).values():
-            ours.warm_up(workload)
+        for title in filter(DEFAULT.__contains__, PLAIN):
+            ours.warm_up(plain_workloads(race)[title][0])
         resident = ours.resident_bytes()
+        weights = ours.call(methodcaller("weight_bytes"))
     # vLLM's own footprint: the same engine and tokenizer, with next to no model.
     model = common.served_host_bound_model(race.args.out)
     with closing(race.start("empty", model)) as empty:
         empty.warm_up(random_workload(1, 8, 4, 256))
         footprint = empty.resident_bytes()
-    weights = 2 * sum(common.weight_counts(race.config))
     parts = {"weights": weights, "cache": race.kv_bytes, "vLLM": footprint}
     needed = ", ".join(f"{name} {size / 1e6:.0f}" for name, size in parts.items())
     what = f"{resident / 1e6:.0f} MB resident, over {needed}"
@@ -79,23 +85,29 @@ def memory(race: Race) -> None:
 MODELS = {"small": (common.SMALL, 64), "large": (common.LARGE, 16)}
 PLAIN = "batch-1", "batch-8", "batch-32", "context-2048", "prefill-512"
 OTHERS = {
-    "quotation": quotation,
+    "accuracy": accuracy,
     "top-p": top_p,
     "slow-peers": slow_peers,
     "memory": memory,
 }
+DEFAULT = "batch-1", "batch-8", "batch-32", "prefill-512", "accuracy", "memory"
 
 
 def main() -> None:
-    args = common.parse_arguments(__doc__, [*MODELS, *PLAIN, *OTHERS], repeats=5)
-    models = [name for name in MODELS if name in args.only] or [*MODELS]
-    parts = [name for name in args.only if name not in MODELS] or [*PLAIN, *OTHERS]
-    for model in models:
-        race = Race(args, *MODELS[model])
+    parts = [*PLAIN, *OTHERS]
+    args = common.parse_arguments(__doc__, [*MODELS, *WIDTHS, *parts], repeats=3)
+
+    def asked(names: Iterable[str], default: Iterable[str]) -> list[str]:
+        chosen = [name for name in names if name in args.only]
+        return chosen if 0 < len(chosen) < len([*names]) else [*default]
+
+    for model, width in product(asked(MODELS, MODELS), asked(WIDTHS, WIDTHS)):
+        race = Race(args, *MODELS[model], width)
+        print(f"\n{race.name}, {width} bits")
         try:
-            if titles := [title for title in parts if title in PLAIN]:
+            if titles := [title for title in asked(parts, DEFAULT) if title in PLAIN]:
                 against_llama_cpp(race, titles)
-            for measure in filter(None, map(OTHERS.get, parts)):
+            for measure in filter(None, map(OTHERS.get, asked(parts, DEFAULT))):
                 measure(race)
         finally:
             race.publish()

@@ -3,6 +3,7 @@
 Prompts stay cached from one call to the next, unless that asks for a cold start.
 """
 
+import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,13 +35,39 @@ class Vllm:
         )
         return [list(output.outputs[0].token_ids) for output in outputs]
 
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        from vllm import SamplingParams
+
+        params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+        [output] = self.llm.generate({"prompt_token_ids": tokens}, params, use_tqdm=False)
+        scores = zip(output.prompt_logprobs[1:], tokens[1:], strict=True)
+        return [entry[token].logprob for entry, token in scores]
+
+    def weight_bytes(self) -> int:
+        return self.llm.collective_rpc("weight_bytes")[0]
+
+
+class WeightCounter:
+    """A worker extension."""
+
+    get_model: Any
+
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.get_model().parameters())
+
+
+def _chosen(logits: np.ndarray, tokens: list[int]) -> list[float]:
+    """The logprob of each token but the first."""
+    shifted = logits[:-1] - logits[:-1].max(1, keepdims=True)
+    chosen = shifted[np.arange(len(shifted)), tokens[1:]]
+    return (chosen - np.log(np.exp(shifted).sum(1))).tolist()
+
 
 class Transformers:
-    def __init__(self, model: str) -> None:
-        import torch
+    def __init__(self, model: str, dtype: str = "bfloat16") -> None:
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
 
     def forget(self) -> None:
         pass  # It keeps nothing.
@@ -52,17 +79,32 @@ class Transformers:
         lengths = {"min_new_tokens": count, "max_new_tokens": count}
         return self.model.generate(ids, **lengths)[:, ids.shape[1] :].tolist()
 
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        import torch
+
+        with torch.inference_mode():
+            return _chosen(self.model(torch.tensor([tokens])).logits[0].numpy(), tokens)
+
 
 class LlamaCpp:
     """Through the C interface, which batches and adds no Python sampler."""
 
-    def __init__(self, model: str, threads: int, flash_attention: bool) -> None:
+    def __init__(
+        self, model: str, kind: str, threads: int, flash_attention: bool
+    ) -> None:
+        """`model` is a bf16 file, from which one of the type `kind` is made."""
         import llama_cpp
 
         self.c = c = llama_cpp
         c.llama_backend_init()
-        params = c.llama_model_default_params()
-        self.model = c.llama_model_load_from_file(model.encode(), params)
+        if not os.path.exists(
+            path := model.replace("bf16.gguf", f"{kind}.gguf").encode()
+        ):
+            params = c.llama_model_quantize_default_params()
+            params.ftype = getattr(c, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+            if status := c.llama_model_quantize(model.encode(), path, params):
+                raise RuntimeError(f"llama_model_quantize returned {status}")
+        self.model = c.llama_model_load_from_file(path, c.llama_model_default_params())
         self.vocab = c.llama_vocab_n_tokens(c.llama_model_get_vocab(self.model))
         self.params = c.llama_context_default_params()
         self.params.n_threads = self.params.n_threads_batch = threads
@@ -91,6 +133,18 @@ class LlamaCpp:
             steps.append(best)
         return np.transpose(steps).tolist()
 
+    def logprobs(self, tokens: list[int]) -> list[float]:
+        c = self.c
+        self._fit(1)
+        self.forget()
+        c.llama_memory_seq_rm(c.llama_get_memory(self.context), -1, 0, -1)
+        self._decode([tokens], len(tokens), every_logit=True)
+        logits = c.llama_get_logits(self.context)
+        return _chosen(np.ctypeslib.as_array(logits, (len(tokens), self.vocab)), tokens)
+
+    def weight_bytes(self) -> int:
+        return self.c.llama_model_size(self.model)
+
     def _fit(self, rows: int) -> None:
         if self.context is not None:
             if self.params.n_seq_max == rows:
@@ -99,14 +153,14 @@ class LlamaCpp:
         self.params.n_seq_max, self.params.n_ctx = rows, max(256 * rows, 2304)
         self.context = self.c.llama_init_from_model(self.model, self.params)
 
-    def _decode(self, inputs: Tokens, end: int) -> None:
+    def _decode(self, inputs: Tokens, end: int, every_logit: bool = False) -> None:
         """Run each row's tokens up to position `end`, with logits for the last."""
         batch, i = self.batch, 0
         for row, tokens in enumerate(inputs):
             for position, token in enumerate(tokens, end - len(tokens)):
                 batch.token[i], batch.pos[i] = token, position
                 batch.n_seq_id[i], batch.seq_id[i][0] = 1, row
-                batch.logits[i], i = position == end - 1, i + 1
+                batch.logits[i], i = every_logit or position == end - 1, i + 1
         batch.n_tokens = i
         if status := self.c.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")

@@ -9,8 +9,8 @@ import pytest
 
 KERNEL_TESTS = """
 import sys, pytest
-from vllm_plugin_zero.cpu.kernels import simd
-simd.LANES = 24 - simd.LANES  # LLVM splits vectors that are too wide for the host.
+from vllm_plugin_zero.cpu.kernels import vectors
+vectors.LANES = 24 - vectors.LANES  # LLVM splits vectors that are too wide for the host.
 sys.exit(pytest.main(["--noconftest", "tests/cpu/test_kernels.py", "-k", "bfloat16"]))
 """
 ASSEMBLY = """

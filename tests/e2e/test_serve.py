@@ -102,7 +102,9 @@ def test_a_json_schema(server, stream):
 )
 def test_a_strict_tool(server, reference, choice, stream):
     tools = [{"type": "function", "function": TOOL}]
-    content, arguments = structured_answer(server, stream, tools=tools, tool_choice=choice)
+    content, arguments = structured_answer(
+        server, stream, tools=tools, tool_choice=choice
+    )
     if choice == "auto":  # The model's template shows it no tools.
         assert (content, arguments) == (reference[1], "")
     else:

@@ -9,7 +9,12 @@ from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as stock
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
-from vllm_plugin_zero.cpu.kernels.experts import clamped_swiglu, mix_experts, route
+from vllm_plugin_zero.cpu.kernels.experts import (
+    Projection,
+    clamped_swiglu,
+    mix_experts,
+    route,
+)
 from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.kernels.pointwise import gelu_tanh, silu_and_mul
 from vllm_plugin_zero.cpu.refusals import refusal
@@ -44,11 +49,14 @@ class CpuExperts(stock.UnquantizedFusedMoEMethod):
         ):
             if getattr(layer, option, None):
                 raise refusal(f"the experts' option {option}")
-        up = layer.w13_weight, getattr(layer, "w13_bias", None)
-        down = layer.w2_weight, getattr(layer, "w2_bias", None)
+        up, down = self.projection(layer, "w13"), self.projection(layer, "w2")
+        experts, activation = layer.local_num_experts, _ACTIVATIONS[name]
         return mix_experts(
-            as_rows(x), topk_ids, topk_weights, up, _ACTIVATIONS[name], down
+            as_rows(x), experts, topk_ids, topk_weights, up, activation, down
         )
+
+    def projection(self, layer: Any, name: str) -> Projection:
+        return getattr(layer, f"{name}_weight"), getattr(layer, f"{name}_bias", None)
 
 
 @cache

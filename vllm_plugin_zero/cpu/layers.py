@@ -13,7 +13,10 @@ from vllm.model_executor.layers.activation import (
 )
 from vllm.model_executor.layers.attention import MMEncoderAttention
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    UnquantizedEmbeddingMethod,
+    VocabParallelEmbedding,
+)
 
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend_within
@@ -90,6 +93,8 @@ class CpuEmbedding(VocabParallelEmbedding):
     def forward(self, input_: torch.Tensor) -> torch.Tensor:
         if self.tp_size > 1:
             return super().forward(input_)
+        if not isinstance(self.quant_method, UnquantizedEmbeddingMethod):
+            return self.quant_method.embedding(self, input_)
         return pointwise.embed(input_, self.weight)
 
 

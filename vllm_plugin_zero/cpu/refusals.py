@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from vllm_plugin_zero.cpu.quantization.schemes import unsupported_scheme
 from vllm_plugin_zero.hijack import apply_hijack
 
 if TYPE_CHECKING:
@@ -49,11 +50,6 @@ def check(config: "VllmConfig") -> None:
     recurrent = model.is_hybrid or model.is_attention_free
     leave_out = "Leave that option out."
     checks = [
-        (
-            model.quantization,
-            f"{model.quantization} quantization",
-            "Use a 16-bit checkpoint.",
-        ),
         (
             recurrent and not has_known_recurrence(model),
             f"{name}, which has state-space layers,",
@@ -107,6 +103,12 @@ def check(config: "VllmConfig") -> None:
             leave_out,
         ),
     ]
+    for each in filter(None, (model, speculation and speculation.draft_model_config)):
+        if scheme := unsupported_scheme(each):
+            way_round = (
+                "Use a 16-bit checkpoint, with --quantization zero_int8 if you like."
+            )
+            raise refusal(scheme, way_round)
     backend = config.attention_config.backend
     if backend is not None and backend.name != "CUSTOM":
         raise refusal(f"the attention backend {backend.name}", leave_out)

@@ -52,6 +52,10 @@ class ZeroCpuWorker(ZeroWorker):
             import_module("vllm_plugin_zero.cpu.experts").install()
         if self.model_config.is_hybrid:
             import_module("vllm_plugin_zero.cpu.recurrent").install()
+        speculation = self.speculative_config
+        models = self.model_config, speculation and speculation.draft_model_config
+        if any(model and model.quantization for model in models):
+            import_module("vllm_plugin_zero.cpu.quantization.checkpoints").install()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

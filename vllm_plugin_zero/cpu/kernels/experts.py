@@ -4,7 +4,7 @@ A *pair* is a token and one of its experts. Pairs are sorted by expert.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,11 +19,20 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     store,
 )
 from vllm_plugin_zero.cpu.kernels.pointwise import sigmoid
+from vllm_plugin_zero.cpu.kernels.quantized.layout import RECORD_WORDS, Packed
+from vllm_plugin_zero.cpu.kernels.quantized.linear import (
+    PANEL_STRIPS,
+    in_whole_strips,
+    multiply_strips,
+)
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
+from vllm_plugin_zero.cpu.kernels.vectors import LANES
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 # The columns in an item. Long enough to stream, and a multiple of every tile's width.
 _COLUMNS = 96
+# [experts, columns, depth], and its [experts, columns] bias if it has one.
+Projection = tuple[torch.Tensor | Packed, torch.Tensor | None]
 
 
 @kernel
@@ -142,6 +151,58 @@ def _multiply(
 
 
 @kernel
+def _multiply_packed(
+    start: int,
+    stop: int,
+    out: Pointer,
+    records: Pointer,
+    weight: Packed,
+    bias: Pointer,
+    groups: Groups,
+    strips: int,
+) -> None:
+    """An item is one panel of one group."""
+    parts, item, stride = -(-strips // PANEL_STRIPS), start, strips * LANES
+    while item < stop:
+        group, part = divmod(item, parts)
+        count, row = min(stop - item, parts - part), groups.starts[group]
+        rows = groups.starts[group + 1] - row
+        if rows:
+            first = groups.experts[group] * strips
+            end = min((part + count) * PANEL_STRIPS, strips)
+            multiply_strips(
+                (at(out, row * stride - first * LANES), stride),
+                at(records, row * weight.blocks * RECORD_WORDS),
+                weight,
+                bias,
+                rows,
+                (first + part * PANEL_STRIPS, first + end),
+            )
+        item += count
+
+
+def _project(x: torch.Tensor, groups: Groups, projection: Projection) -> torch.Tensor:
+    (weight, bias), rows = projection, len(x) // groups.most
+    if isinstance(weight, Packed):
+
+        def multiply(
+            out: torch.Tensor, records: torch.Tensor, bias: Any, strips: int
+        ) -> None:
+            items = groups.most * -(-strips // PANEL_STRIPS)
+            _multiply_packed[items, rows * PANEL_STRIPS * LANES * x.shape[1] // 2](
+                out, records, weight, bias, groups, strips
+            )
+
+        return in_whole_strips(multiply, x, weight, bias, x.dtype)
+    columns, depth = weight.shape[1:]
+    out = x.new_empty(len(x), columns)
+    _multiply[groups.most * -(-columns // _COLUMNS), rows * _COLUMNS * depth](
+        out, as_operand(x, weight), weight, bias, groups, columns, depth
+    )
+    return out
+
+
+@kernel
 def _combine(
     start: int,
     stop: int,
@@ -164,24 +225,16 @@ def _combine(
             store(out, token * width + i, sums[i])
 
 
-# [experts, columns, depth], and its [experts, columns] bias if it has one.
-Projection = tuple[torch.Tensor, torch.Tensor | None]
-
-
 def mix_experts(
     x: torch.Tensor,
+    experts: int,
     ids: torch.Tensor,
     weights: torch.Tensor,
     up: Projection,
     activation: Callable[[torch.Tensor], torch.Tensor],
     down: Projection,
 ) -> torch.Tensor:
-    (tokens, width), chosen, pairs, experts = (
-        x.shape,
-        ids.shape[1],
-        ids.numel(),
-        len(up[0]),
-    )
+    (tokens, width), chosen, pairs = x.shape, ids.shape[1], ids.numel()
     count, ids = min(pairs, experts), ids.contiguous()
     places, used, starts = (
         torch.empty(n, dtype=torch.int64) for n in (pairs, count, count + 1)
@@ -189,19 +242,9 @@ def mix_experts(
     groups = Groups(places, used, starts, count)
     _sort[1](groups, ids, pairs, experts)
 
-    def project(
-        inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-    ) -> torch.Tensor:
-        columns, depth = weight.shape[1:]
-        out = x.new_empty(pairs, columns)
-        _multiply[count * -(-columns // _COLUMNS), pairs // count * _COLUMNS * depth](
-            out, as_operand(inputs, weight), weight, bias, groups, columns, depth
-        )
-        return out
-
     spread, out = x.new_empty(pairs, width), x.new_empty(tokens, width)
     _spread[pairs, 2 * width](spread, x, x.stride(0), width, places, chosen)
-    results = project(activation(project(spread, *up)), *down)
+    results = _project(activation(_project(spread, groups, up)), groups, down)
     _combine[tokens, 2 * chosen * width](
         out, results, width, places, weights.contiguous(), chosen
     )

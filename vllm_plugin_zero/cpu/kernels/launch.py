@@ -26,6 +26,8 @@ _ARGUMENT_TYPES = {
     torch.bfloat16: types.CPointer(BFLOAT16),
     torch.float16: types.CPointer(FLOAT16),
     torch.bool: types.CPointer(types.uint8),
+    torch.uint8: types.CPointer(types.uint8),
+    torch.int8: types.CPointer(types.int8),
     torch.int32: types.CPointer(types.int32),
     torch.int64: types.CPointer(types.int64),
     torch.uint64: types.CPointer(types.int64),

@@ -17,7 +17,8 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     store,
 )
 from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
-from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS, LANES
+from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
+from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 # A register tile's columns, for 1, 2, 3 and 4 rows.
 _TILE_WIDTHS = 4, 4, 4, 3

@@ -7,7 +7,8 @@ from typing import Any
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.pointers import at, load
-from vllm_plugin_zero.cpu.kernels.simd import LANES, dot_tile, weighted_tile
+from vllm_plugin_zero.cpu.kernels.simd import dot_tile, weighted_tile
+from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 
 @inlined

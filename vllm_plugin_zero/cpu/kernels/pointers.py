@@ -36,21 +36,26 @@ def widen(builder: ir.IRBuilder, raw: ir.Value, stored: types.Type) -> ir.Value:
     if stored == FLOAT16:
         halves = builder.bitcast(raw, shaped_like(raw, ir.HalfType()))
         return builder.fpext(halves, floats)
+    if stored == types.int8:
+        return builder.sitofp(raw, floats)
     if stored != types.float32:
         raise TypeError(f"expected a pointer to floats, not to {stored}")
     return raw
 
 
-def _narrow(builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
+def narrow(builder: ir.IRBuilder, value: ir.Value, stored: types.Type) -> ir.Value:
+    """Emit the rounding of a float32 scalar or vector to its storage type."""
+    words, halves = shaped_like(value, I32), shaped_like(value, I16)
     if stored == FLOAT16:
-        return builder.bitcast(builder.fptrunc(value, ir.HalfType()), I16)
+        rounded = builder.fptrunc(value, shaped_like(value, ir.HalfType()))
+        return builder.bitcast(rounded, halves)
     if stored == BFLOAT16:  # Round to nearest even, and keep NaN a NaN.
-        bits = builder.bitcast(value, I32)
-        odd = builder.and_(builder.lshr(bits, I32(16)), I32(1))
-        rounded = builder.add(bits, builder.add(odd, I32(0x7FFF)))
-        top = builder.trunc(builder.lshr(rounded, I32(16)), I16)
+        bits = builder.bitcast(value, words)
+        odd = builder.and_(builder.lshr(bits, words(16)), words(1))
+        rounded = builder.add(bits, builder.add(odd, words(0x7FFF)))
+        top = builder.trunc(builder.lshr(rounded, words(16)), halves)
         is_nan = builder.fcmp_unordered("uno", value, value)
-        return builder.select(is_nan, I16(0x7FC0), top)
+        return builder.select(is_nan, halves(0x7FC0), top)
     return value
 
 
@@ -70,7 +75,7 @@ def store(typer: Any, pointer: Any, index: Any, value: Any) -> Any:
     """`pointer[index] = value`, rounded to the storage type."""
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        narrowed = _narrow(builder, args[2], pointer.dtype)
+        narrowed = narrow(builder, args[2], pointer.dtype)
         builder.store(narrowed, builder.gep(args[0], [args[1]]))
 
     return types.void(pointer, types.int64, types.float32), emit

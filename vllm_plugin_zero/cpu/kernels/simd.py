@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import binding, ir
 from numba import types
-from numba.core import cgutils, codegen, config
+from numba.core import cgutils
 from numba.extending import intrinsic
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
@@ -22,38 +22,25 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     I64,
     Pointer,
     load,
-    widen,
+)
+from vllm_plugin_zero.cpu.kernels.vectors import (
+    FEATURES,
+    LANES,
+    load_as,
+    load_vector,
+    multiply_add,
+    prefetch,
+    shuffle,
+    store_vector,
 )
 
-_FEATURES = (config.CPU_FEATURES or codegen.get_host_cpu_features()).split(",")
-# NEON has 32 registers of 4 floats, which LLVM pairs into as many of 8 as AVX2 has.
-LANES = 16 if "+avx512f" in _FEATURES else 8
 # Whether one instruction multiplies and adds two bfloat16 pairs in each lane.
-HAS_BFLOAT16_PAIRS = LANES == 16 and "+avx512bf16" in _FEATURES
+HAS_BFLOAT16_PAIRS = LANES == 16 and "avx512bf16" in FEATURES
 binding.initialize_native_asmparser()
 
 
-def _load_vector(builder: Any, pointer: Any, stored: Any, lanes: int) -> Any:
-    vector = ir.VectorType(pointer.type.pointee, lanes)
-    raw = builder.load(builder.bitcast(pointer, vector.as_pointer()), align=1)
-    return widen(builder, raw, stored)
-
-
-def _store_vector(builder: Any, vector: Any, pointer: Any) -> None:
-    builder.store(vector, builder.bitcast(pointer, vector.type.as_pointer()), align=1)
-
-
-def _multiply_add(builder: Any, a: Any, b: Any, total: Any) -> None:
-    """Emit `*total += a * b`, fused where the processor can."""
-    kind = ir.FunctionType(a.type, [a.type] * 3)
-    name = f"llvm.fmuladd.v{a.type.count}f32"
-    fused = cgutils.get_or_insert_function(builder.module, kind, name)
-    builder.store(builder.call(fused, [a, b, builder.load(total)]), total)
-
-
 def _load_pairs(builder: Any, pointer: Any) -> Any:
-    words = ir.VectorType(I32, LANES)
-    return builder.load(builder.bitcast(pointer, words.as_pointer()), align=1)
+    return load_as(builder, pointer, ir.VectorType(I32, LANES))
 
 
 def _multiply_add_pairs(builder: Any, a: Any, b: Any, total: Any) -> None:
@@ -62,10 +49,6 @@ def _multiply_add_pairs(builder: Any, a: Any, b: Any, total: Any) -> None:
     kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
     added = builder.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, a, b], False)
     builder.store(added, total)
-
-
-def _shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:
-    return builder.shuffle_vector(a, b, ir.VectorType(I32, len(lanes))(lanes))
 
 
 def _fold(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> list[Any]:
@@ -78,7 +61,7 @@ def _fold(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> list
         for first in range(0, len(packed), 2):
             pair = packed[first : first + 2]
             (a, lanes), (b, more) = pair[0], pair[-1]
-            halves = _shuffle(builder, a, b, low), _shuffle(builder, a, b, high)
+            halves = shuffle(builder, a, b, low), shuffle(builder, a, b, high)
             lanes = lanes + [lane + half for lane in more if len(pair) == 2]
             merged.append((combine(*halves), lanes))
         packed, half = merged, half // 2
@@ -88,13 +71,6 @@ def _fold(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> list
 def _row(builder: Any, matrix: Any, index: int, offset: Any) -> Any:
     base, stride = matrix
     return builder.gep(base, [builder.add(builder.mul(stride, I64(index)), offset)])
-
-
-def _prefetch(builder: Any, pointer: Any) -> None:
-    address = builder.bitcast(pointer, cgutils.voidptr_t)
-    kind = ir.FunctionType(ir.VoidType(), [address.type, I32, I32, I32])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    builder.call(prefetch, [address, I32(0), I32(3), I32(1)])
 
 
 def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
@@ -125,20 +101,20 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 )
                 line = 512 // b[0].dtype.bitwidth
                 for i in range(0, reach * width * LANES * vectors, line):
-                    _prefetch(builder, builder.gep(coming, [I64(i)]))
+                    prefetch(builder, builder.gep(coming, [I64(i)]))
                 for c in range(width if lead else 0):
-                    _prefetch(builder, _row(builder, right, c, builder.add(k, I64(lead))))
+                    prefetch(builder, _row(builder, right, c, builder.add(k, I64(lead))))
 
                 @cache
                 def read(of_b: bool, index: int) -> Any:
                     pointer = _row(builder, right if of_b else left, index, k)
                     if vectors == 2:
                         return _load_pairs(builder, pointer)
-                    return _load_vector(
+                    return load_vector(
                         builder, pointer, (b if of_b else a)[0].dtype, LANES
                     )
 
-                add = _multiply_add_pairs if vectors == 2 else _multiply_add
+                add = _multiply_add_pairs if vectors == 2 else multiply_add
                 # The shorter side stays in registers while the longer passes by.
                 for r, c in sorted(sums, key=lambda at: at[width > height]):
                     add(builder, read(False, r), read(True, c), sums[r, c])
@@ -155,7 +131,7 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 row = ir.VectorType(F32, width)(None)
                 for c in range(width):
                     row = builder.insert_element(row, totals[r * width + c], I32(c))
-                _store_vector(builder, row, _row(builder, result, r, I64(0)))
+                store_vector(builder, row, _row(builder, result, r, I64(0)))
 
         return types.void(out, a, b, ahead, types.int64), emit
 
@@ -179,7 +155,7 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
             }
             sums = {
                 at: cgutils.alloca_once_value(
-                    builder, _load_vector(builder, place, types.float32, lanes)
+                    builder, load_vector(builder, place, types.float32, lanes)
                 )
                 for at, place in places.items()
             }
@@ -187,16 +163,16 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
                 factors = []
                 for r in range(height):
                     pointer = _row(builder, left, r, loop.index)
-                    one = _load_vector(builder, pointer, types.float32, 1)
-                    factors.append(_shuffle(builder, one, one, [0] * lanes))
+                    one = load_vector(builder, pointer, types.float32, 1)
+                    factors.append(shuffle(builder, one, one, [0] * lanes))
                 start = builder.gep(right[0], [builder.mul(loop.index, right[1])])
                 for c in range(vectors):
                     pointer = builder.gep(start, [I64(c * lanes)])
-                    values = _load_vector(builder, pointer, rows[0].dtype, lanes)
+                    values = load_vector(builder, pointer, rows[0].dtype, lanes)
                     for r in range(height):
-                        _multiply_add(builder, factors[r], values, sums[r, c])
+                        multiply_add(builder, factors[r], values, sums[r, c])
             for at, place in places.items():
-                _store_vector(builder, builder.load(sums[at]), place)
+                store_vector(builder, builder.load(sums[at]), place)
 
         return types.void(out, weights, rows, types.int64), emit
 
@@ -213,7 +189,7 @@ def _reduction(start: float, combine: Callable[[Any, Any, Any], Any]) -> Any:
             running = cgutils.alloca_once_value(builder, initial)
             with cgutils.for_range_slice(builder, I64(0), args[1], I64(LANES)) as (i, _):
                 pointer = builder.gep(args[0], [i])
-                new = _load_vector(builder, pointer, values.dtype, LANES)
+                new = load_vector(builder, pointer, values.dtype, LANES)
                 builder.store(combine(builder, builder.load(running), new), running)
             return _fold(builder, [builder.load(running)], partial(combine, builder))[0]
 

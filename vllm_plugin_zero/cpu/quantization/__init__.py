@@ -1,0 +1,1 @@
+"""vLLM's quantisation interfaces, on our integer kernels."""
