@@ -12,20 +12,10 @@ from vllm_plugin_zero.cli.harness import Comparison
 
 def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
     results, chart = tmp_path / "out.json", tmp_path / "out.png"
-    speculation = {"method": "draft_model", "model": llama, "num_speculative_tokens": 2}
     options = (
         f"--batch-sizes 1 3 --output-len 40 --repeats 2 --json {results} --chart {chart}"
     )
-    status = main(
-        [
-            "bench",
-            llama,
-            *options.split(),
-            "--speculative-config",
-            json.dumps(speculation),
-        ]
-    )
-    assert status == 0
+    assert main(["bench", llama, *options.split(), "--max-num-seqs", "2"]) == 0
     table = capsys.readouterr().out
     assert "speed-up" in table and "control: the switch off again" in table
     assert chart.read_bytes().startswith(b"\x89PNG")
@@ -35,7 +25,7 @@ def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
     rows = {(row["workload"], row["mode"]): row for row in document["results"]}
     assert len(rows) == 6
     assert {row["same_tokens"] for row in rows.values()} == {1}
-    assert rows["batch 3", "on"]["counters"]["accepted"] > 0
+    assert rows["batch 3", "on"]["counters"]["rounds"] >= 2 * 38  # Two at a time.
     assert not rows["batch 3", "control"]["counters"].get("bursts")
 
 

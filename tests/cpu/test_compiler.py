@@ -82,7 +82,7 @@ def test_a_compiler_setting_is_part_of_the_key(build, monkeypatch):
 def test_every_process_gives_our_kernels_the_same_keys():
     script = """
 import gc
-from vllm_plugin_zero.cpu.kernels import attention, linear, round, verification
+from vllm_plugin_zero.cpu.kernels import attention, experts, linear, verification
 from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
 from vllm_plugin_zero.cpu.kernels.launch import Kernel
 for key in sorted(fingerprint(k.function) for k in gc.get_objects() if type(k) is Kernel):

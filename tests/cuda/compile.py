@@ -47,6 +47,7 @@ def resources(kernel, args, kwargs, capability):
 
 
 if __name__ == "__main__":
+    triton.knobs.runtime.interpret = False  # Importing vLLM has chosen our CPU platform.
     usage = {
         f"{launch[0].__name__}[{width}] sm_{sm}": resources(*launch, sm)
         for module, name in KERNELS

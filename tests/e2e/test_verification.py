@@ -10,7 +10,7 @@ import transformers
 
 from tests import models
 from tests.engines import Engine, greedy
-from vllm_plugin_zero.engine import sampling
+from vllm_plugin_zero.stages import sample
 
 PROMPT, TEMPERATURE, TOP_K, SEEDS = [11, 23, 42], 0.8, 3, 4000
 # Prefill samples the first token, a draft stands for each of the next two.
@@ -73,7 +73,7 @@ def test_the_distribution_is_the_targets(llama, draft, expected, method):
 
 
 def test_a_wrong_verifier_is_caught(llama, draft, expected):
-    verify = sampling.rejection_sample
+    verify = sample.rejection_sample
 
     def assumes_a_flat_draft(logits, draft_logits, *args, **kwargs):
         flat = SimpleNamespace(
@@ -81,6 +81,6 @@ def test_a_wrong_verifier_is_caught(llama, draft, expected):
         )
         return verify(logits, flat, *args, **kwargs)
 
-    with patch.object(sampling, "rejection_sample", assumes_a_flat_draft):
+    with patch.object(sample, "rejection_sample", assumes_a_flat_draft):
         p, _ = p_value(llama, draft, expected, "greedy")
     assert p < 1e-6

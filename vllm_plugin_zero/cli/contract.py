@@ -98,17 +98,16 @@ def used_names() -> list[str]:
 
 
 @cache
+def _own_members(cls: type) -> set[str]:
+    """From its source, which has those that only methods set, and none of our patches."""
+    source = inspect.getsource(cls)
+    declared = {*re.findall(r"^    (?:async )?(?:def |class )?(\w+)", source, re.M)}
+    assigned = re.findall(r"\bself\.(\w+)(?::[^=\n]+)? = ", source)
+    return declared & {*vars(cls), *inspect.get_annotations(cls)} | {*assigned}
+
+
 def _class_members(cls: type) -> frozenset[str]:
-    """Those that only its methods set are found in its source."""
-    members: set[str] = set()
-    for base in (base for base in cls.__mro__ if _is_vllms(base)):
-        members |= {*vars(base), *inspect.get_annotations(base)}
-        members |= set(
-            re.findall(r"\bself\.(\w+)(?::[^=\n]+)? = ", inspect.getsource(base))
-        )
-        # Not what our patches have added.
-        members -= {name for name in vars(base) if name not in inspect.getsource(base)}
-    return frozenset(members)
+    return frozenset().union(*map(_own_members, filter(_is_vllms, cls.__mro__)))
 
 
 def _members(owner: object) -> frozenset[str]:
