@@ -38,7 +38,7 @@ def main() -> None:
         config.save_pretrained(folder := args.out / name)
         kwargs = common.engine_kwargs(str(folder), load_format="dummy")
         modes.append(replace(off_and_on(kwargs)[-1], name=name))
-    workload = random_workload(1, 8, 64, SHAPE["vocab_size"])
+    workload = random_workload(1, 8, 64, CONFIGS["dense"].vocab_size)
     comparison = compare(modes, [workload], args.repeats)
     common.publish(comparison, args.out, "experts")
     ratio = 1 / common.result(comparison, workload.name, "experts")["speedup"]

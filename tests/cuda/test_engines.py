@@ -70,3 +70,8 @@ def test_vllm_serve_answers_in_bursts(llama, tmp_path):
     assert "[mock GPU]" not in server.log.read_text()
     for prompt, tokens in zip(PROMPTS, answers, strict=True):
         assert max(models.transformers_gaps(llama, prompt, tokens)) < 0.3
+
+
+def test_the_cpus_quantisation_is_refused_by_name(llama):
+    with pytest.raises(ValueError, match=r"zero_int4 quantization runs only on .* CPU"):
+        cuda_engine(llama, quantization="zero_int4")

@@ -147,7 +147,7 @@ ENGINES = {
     "Ray executor": ray,
     "Sleep mode": sleep,
     "Quantisation": lambda llama, folder: off_and_on(
-        llama, quantization="fp8_per_tensor", dtype="bfloat16"
+        llama, quantization="fp8_per_tensor" if CUDA else "zero_int8", dtype="bfloat16"
     ),
     "Pooling": pooling,
     "KV connectors": kv_connector,

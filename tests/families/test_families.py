@@ -50,6 +50,8 @@ def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
     options = {"limit_mm_per_prompt": {"video": 0}} if family == "Qwen3-VL" else {}
     if family == "Qwen3.5" and mock_gpu.is_active():  # FlashInfer's norm has no twin.
         monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.has_flashinfer", bool)
+    if family == "Gemma 4, text" and mock_gpu.is_active():  # Nor has FlashAttention 4.
+        options["attention_backend"] = "TRITON_ATTN"
     if family in HYBRIDS:  # Prefix caching needs room for whole blocks of state.
         options |= {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 25}
     if CUDA:

@@ -5,6 +5,7 @@ from functools import wraps
 import torch
 from torch._inductor.runtime.benchmarking import benchmarker
 from torch.utils._python_dispatch import _disable_current_modes
+from triton.runtime.autotuner import Autotuner
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.distributed.device_communicators import cuda_wrapper
@@ -29,6 +30,9 @@ def install():
     VllmBackend.__call__ = without_computing(VllmBackend.__call__)
     # All of an autotuner's candidates take the same time here.
     benchmarker.benchmark_gpu = lambda *args, **kwargs: 1.0
+    prune = Autotuner.prune_configs
+    Autotuner.prune_configs = lambda tuner, kwargs: prune(tuner, kwargs)[:1]
+    Autotuner._bench = lambda *args, **kwargs: [1.0] * 3
     torch.backends.cudnn.enabled = False  # It has a CUDA runtime of its own inside.
     # Sleep mode opens NVIDIA's cudart by its path.
     cuda_wrapper.find_loaded_library = lambda name: native.library._name

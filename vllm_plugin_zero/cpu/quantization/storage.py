@@ -12,7 +12,9 @@ _SUFFIXES = "", "_scale", "_zero_point", "_column_scale"
 
 def put_packed(layer: Any, name: str, weight: Packed) -> None:
     for suffix, tensor in zip(_SUFFIXES, weight, strict=False):
-        if tensor is not None and not isinstance(tensor, torch.nn.Parameter):
+        if isinstance(tensor, torch.Tensor) and not isinstance(
+            tensor, torch.nn.Parameter
+        ):
             tensor = torch.nn.Parameter(tensor, requires_grad=False)
         setattr(layer, name + suffix, tensor)
     setattr(layer, f"{name}_layout", weight[len(_SUFFIXES) :])

@@ -39,10 +39,10 @@ _HALVES, _BYTES = ir.VectorType(I16, 2 * LANES), ir.VectorType(I8, 4 * LANES)
 _QUADS = BLOCK // 4
 _HAS_VNNI = "avx512vnni" in FEATURES or (LANES == 8 and "avxvnni" in FEATURES)
 # The instructions that multiply pairs of bytes, and then pairs of 16-bit sums.
-_PAIRWISE = {
+_PAIRWISE: tuple[str, ...] = {
     (16, True): ("avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
     (8, True): ("avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-}.get((LANES, ("avx512bw" if LANES == 16 else "avx2") in FEATURES))
+}.get((LANES, ("avx512bw" if LANES == 16 else "avx2") in FEATURES), ())
 
 
 def _nibble(builder: Any, words: Any, high: int) -> Any:
