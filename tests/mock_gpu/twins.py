@@ -171,6 +171,11 @@ def clamped_swiglu(results, a):
     a.out.copy_(gate * torch.sigmoid(a.alpha * gate) * (up.clamp(-a.limit, a.limit) + 1))
 
 
+@twin("_C::gelu_new")
+def new_gelu(results, a):
+    a.out.copy_(torch.nn.functional.gelu(a.input.float(), approximate="tanh"))
+
+
 @twin("_C::gelu_quick")
 def quick_gelu(results, a):
     a.out.copy_(a.input.float() * torch.sigmoid(1.702 * a.input.float()))

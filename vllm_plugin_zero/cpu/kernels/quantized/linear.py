@@ -27,12 +27,13 @@ from vllm_plugin_zero.cpu.kernels.quantized.rounding import rotate, round_activa
 from vllm_plugin_zero.cpu.kernels.quantized.tile import block_bytes, integer_tile
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
-# A register tile's strips, for 1, 2, 3 and 4 rows. AVX-512 has twice the registers.
-_TILE_WIDTHS = (4, 4, 2, 2) if LANES == 16 else (2, 2, 1, 1)
+# A register tile's strips, for 1, 2, 3 and 4 rows. AVX-512 has twice the registers, and
+# keeps up with memory on one strip, which it then reads fastest.
+_TILE_WIDTHS = (1, 2, 2, 2) if LANES == 16 else (2, 2, 1, 1)
 _TILE_ROWS = len(_TILE_WIDTHS)
 # A panel's weights stay in cache for all its rows.
 _PANEL_ROWS, PANEL_STRIPS = 64, 4
-_LEAD_BYTES = 1024
+_LEAD_BYTES = 2048
 
 
 def _sweeper(height: int, lower: Any) -> Any:
@@ -43,8 +44,7 @@ def _sweeper(height: int, lower: Any) -> Any:
     def sweep(
         out: Any, x: Any, weight: Any, bias: Any, rows: int, span: Any, ahead: Any
     ) -> None:
-        """A core reads several long streams faster than one, so a tile takes its strips
-        from as many equal parts of the span."""
+        """A tile takes its strips from equal parts of the span, to read long streams."""
         if height > 1 and rows < height:
             lower(out, x, weight, bias, rows, span, ahead)
             return
