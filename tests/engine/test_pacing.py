@@ -1,7 +1,8 @@
 import pytest
+from vllm.config import VllmConfig
 
 from vllm_plugin_zero.config import Switches
-from vllm_plugin_zero.engine.pacing import HostTimes, choose_rounds
+from vllm_plugin_zero.engine.pacing import HostTimes, choose_rounds, engine_switches
 from vllm_plugin_zero.executor.shapes import sparse
 
 
@@ -21,6 +22,12 @@ from vllm_plugin_zero.executor.shapes import sparse
 def test_the_length_of_a_burst(budget_ms, round_ms, host_ms, rounds):
     host = None if host_ms is None else host_ms / 1e3
     assert choose_rounds(Switches(burst_ms=budget_ms), round_ms / 1e3, host) == rounds
+
+
+@pytest.mark.parametrize(("text", "budget_ms"), [("", 25), ("10", 10), ("0", 0)])
+def test_the_cpu_has_a_default_budget_of_its_own(monkeypatch, text, budget_ms):
+    monkeypatch.setenv("VLLM_ZERO_BURST_MS", text)
+    assert engine_switches(VllmConfig()).burst_ms == budget_ms
 
 
 def settled(samples):

@@ -20,6 +20,8 @@ _HOST_MARGIN, _HOST_DEVIATIONS = 0.1, 2
 # The default budget where bursts are only as long as the host needs. A burst that is
 # shorter than that delays a request just as much, and leaves the device idle.
 _HIDING_BURST_MS = 100.0
+# The default where the host's work for a burst, about 2 ms, takes the cores from it.
+_SHARED_BURST_MS = 25.0
 
 
 def steps_block_host() -> bool:
@@ -38,9 +40,13 @@ def engine_switches(config: VllmConfig) -> Switches:
     if config.parallel_config.distributed_executor_backend == "external_launcher":
         # Each rank has its own scheduler, so no clock may decide.
         return replace(switches, burst_ms=0)
-    if hides_host(config) and not os.environ.get("VLLM_ZERO_BURST_MS", "").strip():
-        return replace(switches, burst_ms=_HIDING_BURST_MS)
-    return switches
+    if os.environ.get("VLLM_ZERO_BURST_MS", "").strip():
+        return switches
+    if steps_block_host():
+        return replace(switches, burst_ms=_SHARED_BURST_MS)
+    return (
+        replace(switches, burst_ms=_HIDING_BURST_MS) if hides_host(config) else switches
+    )
 
 
 def size_class(batch_size: int) -> int:
