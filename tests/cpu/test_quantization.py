@@ -88,7 +88,7 @@ def test_a_checkpoint_gives_what_its_dequantised_weights_give(base, tmp_path, na
         ("GPT-2", 8, {}),
         ("Qwen3-MoE", 4, {}),
         ("gpt-oss", 8, {}),
-        ("Qwen3.5", 8, {}),
+        ("Qwen3.5", 8, {"tie_word_embeddings": True}),
     ],
 )
 def test_quantising_at_load(tmp_path, family, bits, options):
@@ -96,12 +96,10 @@ def test_quantising_at_load(tmp_path, family, bits, options):
     destroy_model_parallel()  # The groups of a dense engine have none for experts.
     sizes = {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 25}
     with Engine(model, quantization=f"zero_int{bits}", **sizes) as engine:
-        assert error_in_bursts(engine, model) < {4: 0.25, 8: 0.05}[bits]
+        assert error_in_bursts(engine, model) < {4: 0.25, 8: 0.08}[bits]
         weights = dict(engine.runner.get_model().named_parameters())
     floats = [n for n, w in weights.items() if w.is_floating_point() and w.numel() > 2048]
-    # These models do not offer these tables for quantising.
-    kept = {"GPT-2": ["transformer.wpe.weight"], "Qwen3.5": ["model.embed_tokens.weight"]}
-    assert floats == kept.get(family, [])
+    assert floats == ["transformer.wpe.weight"] * (family == "GPT-2")  # Its positions.
 
 
 def test_speculation_sleep_and_reloading(base):
@@ -123,15 +121,18 @@ def test_speculation_sleep_and_reloading(base):
 
 
 def test_tensor_parallelism(base, tmp_path):
-    options = {"quantization": "zero_int4"}
-    with Engine(base, **options) as engine:
-        expected = [answer.tokens for answer in engine.generate(PROMPTS, greedy(12))]
-    flags = "--quantization zero_int4 --dtype float32 --tensor-parallel-size 2"
+    """Each rank rounds its own shard, so a near-tie may fall otherwise than on one."""
+    flags = "--quantization zero_int8 --dtype float32 --tensor-parallel-size 2"
     with serve(
         base, tmp_path, *flags.split(), "--gpu-memory-utilization", "0.2"
     ) as server:
-        assert server.greedy(PROMPTS, 12) == expected
+        answers = server.greedy(PROMPTS, 12)
         assert server.stats()["burst_tokens"] > 0
+    model = transformers.AutoModelForCausalLM.from_pretrained(base)
+    for prompt, answer in zip(PROMPTS, answers, strict=True):
+        logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+        shortfalls = logits.amax(-1) - logits[range(12), answer]
+        assert shortfalls.max() < 0.1 * logits.std()
 
 
 @pytest.mark.parametrize(

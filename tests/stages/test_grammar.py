@@ -94,6 +94,22 @@ def test_plain_requests_burst_beside_one_that_is_cut_short(engine):
     assert engine.stats["burst_tokens"] >= 60
 
 
+def test_threads_share_the_masks(engine):
+    threads, fill = set(), Matchers.fill_masks
+
+    def noting(*args):
+        threads.add(threading.current_thread().name)
+        fill(*args)
+
+    params = [greedy(20, **structured(name)) for name in ("json", "regex", "choice")]
+    with (
+        patch.object(engine.runner.executor.device, "host_threads", 2),
+        patch.object(Matchers, "fill_masks", noting),
+    ):
+        check(engine, PROMPTS, params)
+    assert len(threads) > 1
+
+
 def test_a_grammar_that_fails_ends_its_request_alone(engine):
     # The second character must be a digit, and none is allowed.
     only = byte_tokenizer().encode("abcdefghijklmnopqrstuvwxyz(")

@@ -21,6 +21,7 @@ class CpuDevice:
     torch_device = torch.device("cpu")
     # Recording runs nothing, and so no collective.
     records_on_demand = True
+    host_threads = 1  # The kernels' team has every core.
 
     def __init__(self, threaded: bool) -> None:
         self._stream = zero_overhead_stream(self.torch_device) if threaded else None

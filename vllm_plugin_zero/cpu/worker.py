@@ -56,6 +56,7 @@ class ZeroCpuWorker(ZeroWorker):
         models = self.model_config, speculation and speculation.draft_model_config
         if any(model and model.quantization for model in models):
             import_module("vllm_plugin_zero.cpu.quantization.checkpoints").install()
+            import_module("vllm_plugin_zero.cpu.quantization.at_load").install()
         init_worker_distributed_environment(
             self.vllm_config,
             self.rank,

@@ -1,5 +1,6 @@
 """An NVIDIA GPU as the executor sees it."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -34,6 +35,8 @@ class CudaDevice:
         # Launches the bursts in which the host waits for each round, so that the
         # engine's thread is free to hand out the tokens of the burst before.
         self._launcher = CpuStream(self.bind_thread) if threaded else None
+        # Further threads would mostly wait for the GIL.
+        self.host_threads = min(len(os.sched_getaffinity(0)), 4) if threaded else 1
 
     def kernels(self, stage: str) -> ModuleType:
         return import_module(f"{__package__}.stage_kernels.{stage}")

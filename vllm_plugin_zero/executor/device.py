@@ -28,6 +28,8 @@ class Device(Protocol):
     torch_device: torch.device
     # Whether a shape may be recorded at first use rather than at start-up.
     records_on_demand: bool
+    # How many threads may share the host's work within a round.
+    host_threads: int
 
     def kernels(self, stage: str) -> ModuleType:
         """The module with a stage's kernels. Each device has the same functions."""

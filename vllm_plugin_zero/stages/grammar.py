@@ -8,7 +8,7 @@ So the host works while the device does:
 """
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from typing import NamedTuple
 
 import numpy as np
@@ -74,6 +74,9 @@ class Grammar(VllmStage, GuidingStage):
         self._draft_lens = shared(torch.int32, size)
 
         self._matchers = Matchers(self.runner.vllm_config, self._all_masks.host)
+        self._pool = ThreadPoolExecutor(
+            device.host_threads, "zero-mask", device.bind_thread
+        )
         self._compiling: dict[str, Future[Matcher]] = {}
         self._ready: dict[str, Matcher] = {}
         self._guided: list[tuple[Query, Matcher]] = []
@@ -133,14 +136,16 @@ class Grammar(VllmStage, GuidingStage):
         progress.host.copy_(progress.device, non_blocking=True)
         self._reported: Callable[[], object] = self.workspace.device.mark()
         if self._forcing:  # Drafts are inputs of the forward pass, so it has to wait.
-            self._advance()
+            self._read_progress()
+            self._share_out(self._advance)
             self._force_drafts()
 
     def before_sampling(self) -> None:
-        if not self._forcing:
-            self._advance()
-        requests = {query.request_id: matcher.request for query, matcher in self._guided}
-        self._matchers.fill_masks(requests, self._next_drafts)
+        if self._forcing:
+            self._share_out(self._fill_masks)
+        else:
+            self._read_progress()
+            self._share_out(self._advance, self._fill_masks)
         self._masks.send()
 
     def run(self, state: RoundState) -> None:
@@ -160,12 +165,33 @@ class Grammar(VllmStage, GuidingStage):
 
     def shutdown(self) -> None:
         self._matchers.shutdown()
+        self._pool.shutdown()
 
-    def _advance(self) -> None:
+    def _share_out(self, *steps: Callable[[slice], None]) -> None:
+        """Each thread takes some of the guided requests. Matchers release the GIL."""
+
+        @torch.inference_mode()  # It is set for each thread.
+        def work(start: int) -> None:
+            for step in steps:
+                step(slice(start, start + size))
+
+        count = len(self._guided)
+        size = cdiv(count, self.workspace.device.host_threads)
+        others = self._pool.map(work, range(size, count, size))
+        work(0)
+        list(others)
+
+    def _read_progress(self) -> None:
         self._reported()
-        self._next_drafts: dict[str, list[int]] = {}
-        reports = self._progress.host.tolist()
-        for (query, matcher), report in zip(self._guided, reports, strict=True):
+        self._reports = reports = self._progress.host.tolist()
+        self._next_drafts: dict[str, list[int]] = {
+            query.request_id: report[1 + RECENT :][: self._shape.drafts]
+            for (query, _), report in zip(self._guided, reports, strict=True)
+        }
+
+    def _advance(self, share: slice) -> None:
+        guided, reports = self._guided[share], self._reports[share]
+        for (query, matcher), report in zip(guided, reports, strict=True):
             length, known = report[0], matcher.request.num_tokens
             if length - known > RECENT:  # After many stock steps.
                 history = self.workspace.requests.token_ids[query.row]
@@ -173,9 +199,11 @@ class Grammar(VllmStage, GuidingStage):
             elif length > known:
                 tokens = report[1 + RECENT - (length - known) : 1 + RECENT]
                 self._matchers.advance(matcher, tokens)
-            self._next_drafts[query.request_id] = report[1 + RECENT :][
-                : self._shape.drafts
-            ]
+
+    def _fill_masks(self, share: slice) -> None:
+        matchers = [matcher for _, matcher in self._guided[share]]
+        first_row = share.start * (self._num_drafts + 1)
+        self._matchers.fill_masks(matchers, self._next_drafts, first_row)
 
     def _may_force(self, query: Query) -> bool:
         """A seed's tokens depend on the drafts. A drafter's logits fit only its own."""

@@ -62,10 +62,13 @@ class Matchers:
             matcher.failed_at = request.num_tokens
 
     def fill_masks(
-        self, requests: dict[str, Request], drafts: dict[str, list[int]]
+        self, matchers: Sequence[Matcher], drafts: dict[str, list[int]], first_row: int
     ) -> None:
-        """Each request gets K+1 rows: for its next token, and after each draft."""
-        self._manager.grammar_bitmask(requests, [*requests], drafts)
+        """Each matcher gets K+1 rows: for its next token, and after each draft."""
+        manager = copy(self._manager)  # Other threads are filling other rows.
+        manager._grammar_bitmask = self._masks[first_row:]
+        requests = {matcher.request.request_id: matcher.request for matcher in matchers}
+        manager.grammar_bitmask(requests, [*requests], drafts)
 
     def forced_tokens(self, matcher: Matcher) -> Sequence[int]:
         """The usual spelling of the only text that may come next, if there is any."""
@@ -105,7 +108,6 @@ class Matchers:
         with self._lock:
             if self._manager is None:
                 self._manager = StructuredOutputManager(self._config)
-                self._manager._grammar_bitmask = self._masks
             owner = SCHEDULER_MANAGERS.get(self._config.instance_id, self._manager)
             # A copy, because guidance keeps the grammar being compiled in the backend.
             return copy(owner._get_backend(name))

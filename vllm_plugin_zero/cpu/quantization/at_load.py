@@ -1,6 +1,8 @@
 """Quantises each layer as soon as it is loaded, so no 16-bit model is ever in memory."""
 
+import inspect
 import re
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -26,10 +28,33 @@ from vllm_plugin_zero.cpu.experts import CpuExperts
 from vllm_plugin_zero.cpu.kernels.experts import Projection
 from vllm_plugin_zero.cpu.kernels.quantized.linear import packed_embed, packed_linear
 from vllm_plugin_zero.cpu.kernels.quantized.rounding import quantize
+from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
 from vllm_plugin_zero.cpu.quantization.storage import get_packed, put_packed
 from vllm_plugin_zero.cpu.refusals import refusal
+from vllm_plugin_zero.hijack import apply_hijack
 
 _ENCODER = re.compile("vision|visual|audio|projector|connector")
+# These give their large embeddings no `quant_config`, but use them only through the
+# layer's method. Another such model may read the table directly, so it keeps 16 bits.
+_UNOFFERED = "gpt_oss", "qwen3_5_text", "qwen3_5_moe_text"
+
+
+def install() -> None:
+    reason = "some models do not offer their embeddings for quantising"
+    apply_hijack(VocabParallelEmbedding, "__init__", _offer, mode="wrap", reason=reason)
+
+
+def _offer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    config = get_current_vllm_config_or_none()
+    if (
+        config is not None
+        and (model := config.model_config) is not None
+        and model.quantization in AT_LOAD
+        and model.hf_text_config.model_type in _UNOFFERED
+    ):
+        call.arguments["quant_config"] = config.quant_config
+    original(*call.args, **call.kwargs)
 
 
 def method_for(
