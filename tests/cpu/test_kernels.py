@@ -77,6 +77,7 @@ def test_activations(random, dtype):
         gate, up = x.double().chunk(2, dim=-1)
         assert_rounded(pointwise.silu_and_mul(x), F.silu(gate) * up)
         assert_rounded(pointwise.gelu_tanh(x), F.gelu(x.double(), approximate="tanh"))
+        assert_rounded(pointwise.gelu(x), F.gelu(x.double()))
 
 
 @pytest.mark.parametrize("neox_style", [True, False])

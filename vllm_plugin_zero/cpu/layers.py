@@ -5,6 +5,7 @@ from functools import cache
 import torch
 from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.activation import (
+    GELU,
     GeluAndMul,
     GELUTanh,
     NewGELU,
@@ -26,6 +27,11 @@ from vllm_plugin_zero.cpu.patches import linear, norm, rotary
 class CpuSiluAndMul(SiluAndMul):
     def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
         return pointwise.silu_and_mul(x)
+
+
+class CpuGELU(GELU):
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        return pointwise.gelu(x)
 
 
 class CpuNewGELU(NewGELU):
@@ -101,6 +107,7 @@ class CpuEmbedding(VocabParallelEmbedding):
 @cache
 def install() -> None:
     SiluAndMul.register_oot(CpuSiluAndMul)
+    GELU.register_oot(CpuGELU)
     NewGELU.register_oot(CpuNewGELU)
     GELUTanh.register_oot(CpuGELUTanh)
     GeluAndMul.register_oot(CpuGeluAndMul)

@@ -18,6 +18,11 @@ from vllm_plugin_zero.cpu.kernels.simd import add_up, exp
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 _GELU_SCALE = np.float32(2 * math.sqrt(2 / math.pi))
+# Abramowitz and Stegun's formula 7.1.26, which gives erfc within 1.5e-7.
+_ERFC_RATE = np.float32(0.3275911 / math.sqrt(2))
+_ERFC_TERMS = tuple(
+    map(np.float32, (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592))
+)
 
 
 @kernel
@@ -245,6 +250,28 @@ def gelu_tanh(x: torch.Tensor, gated: bool = False) -> torch.Tensor:
     out = torch.empty((*x.shape[:-1], width), dtype=x.dtype)
     x = as_rows(x)
     _gelu_tanh[x.shape[0], 24 * width](out, x, x.stride(0), width, gated)
+    return out
+
+
+@kernel
+def _gelu_erf(
+    start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int
+) -> None:
+    """`math.erf` would not vectorise."""
+    (a, b, c, d, e), one, half = _ERFC_TERMS, np.float32(1), np.float32(0.5)
+    for row in range(start, stop):
+        source, target = at(x, row * stride), at(out, row * width)
+        for i in range(width):
+            value = load(source, i)
+            t = one / (one + _ERFC_RATE * abs(value))
+            series = ((((a * t + b) * t + c) * t + d) * t + e) * t
+            tail = half * series * exp(-half * value * value)
+            store(target, i, value * (tail if value < 0 else one - tail))
+
+
+def gelu(x: torch.Tensor) -> torch.Tensor:
+    out, x = torch.empty(x.shape, dtype=x.dtype), as_rows(x)
+    _gelu_erf[x.shape[0], 24 * x.shape[1]](out, x, x.stride(0), x.shape[1])
     return out
 
 
