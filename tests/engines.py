@@ -12,6 +12,8 @@ from vllm import LLM, SamplingParams
 
 MAX_MODEL_LEN = 128
 BLOCK_SIZE = 16
+# Spares each process of a server its import of vLLM. Other tests keep the default, spawn.
+FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
 
 
 class Answer(NamedTuple):

@@ -56,7 +56,7 @@ def assert_valid(name, completion):
     assert STRUCTURES[name][1](completion.text), completion.text
 
 
-def validate_finished(output, params):
+def validate_finished(output, params, tokenizer):
     """Check each answer that its grammar ended, and return how many there are."""
     asked = params.structured_outputs
     # These can forbid every token that the grammar allows.
@@ -69,5 +69,7 @@ def validate_finished(output, params):
         if (completion.finish_reason, completion.stop_reason) == ("stop", None)
     ]
     for completion in ended:
-        assert_valid(name, completion)
+        # vLLM's text starts with any bytes of the prompt's unfinished last character.
+        text = tokenizer.decode(completion.token_ids[:-1])
+        assert STRUCTURES[name][1](text), text
     return len(ended)

@@ -27,6 +27,7 @@ def test_a_sound_installation():
     for line in (
         "vllm 0.35",
         "VLLM_ZERO_MAX_ROUNDS=8",
+        "VLLM_ZERO_BURST_MS is unset",
         "Platform, because vLLM found",
         f"{names} of {names} match",
         "applied: vllm.entrypoints.llm.LLM.get_mlu_metrics (add)",

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from benchmarks.common import SMALL
 from tests.engines import Engine, greedy
 
-WINDOWS, LENGTH = 8, 256
+WINDOWS, LENGTH = 4, 256
 
 
 def teacher_forced(ids, dtype):

@@ -14,7 +14,7 @@ from benchmarks.server import serve
 from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
-from tests.engines import Engine, greedy
+from tests.engines import FORK, Engine, greedy
 from tests.structures import REGEX, structured
 from vllm_plugin_zero.config import SWITCH_VARIABLES
 
@@ -78,7 +78,7 @@ def off_and_on(model, run=decode, **options):
     return outcome(engine.stats)
 
 
-def served(*arguments):
+def served(*arguments, **env):
     """Several workers need processes of their own, so they get a server."""
 
     def probe(llama, folder):
@@ -88,7 +88,7 @@ def served(*arguments):
             expected = [answer.tokens for answer in decode(engine)]
             [guided] = engine.generate(PROMPTS[:1], greedy(40, **structured("regex")))
         common = "--dtype", "float32", "--gpu-memory-utilization", "0.2"
-        with serve(llama, folder, *common, *arguments, **RAY_ON_LOOPBACK) as s:
+        with serve(llama, folder, *common, *arguments, **env) as s:
             assert s.greedy(PROMPTS, 20) == expected
             bursts = s.metric("vllm:zero_bursts_total")
             reply = s.client.completions.create(
@@ -110,7 +110,9 @@ def served(*arguments):
 
 def ray(llama, folder):
     if CUDA:
-        return served("--distributed-executor-backend", "ray")(llama, folder)
+        return served("--distributed-executor-backend", "ray", **RAY_ON_LOOPBACK)(
+            llama, folder
+        )
     return off_and_on(llama, distributed_executor_backend="ray")
 
 
@@ -142,8 +144,10 @@ def kv_connector(llama, folder):
 
 ENGINES = {
     "Tensor parallelism": served("--tensor-parallel-size", "2"),
-    "Data parallelism": served("--data-parallel-size", "2", "--api-server-count", "1"),
-    "Pipeline parallelism": served("--pipeline-parallel-size", "2"),
+    "Data parallelism": served(
+        "--data-parallel-size", "2", "--api-server-count", "1", **FORK
+    ),
+    "Pipeline parallelism": served("--pipeline-parallel-size", "2", **FORK),
     "Ray executor": ray,
     "Sleep mode": sleep,
     "Quantisation": lambda llama, folder: off_and_on(

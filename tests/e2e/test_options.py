@@ -105,8 +105,9 @@ def test_random_mixes(llama, stock, tmp_path, setup):
         for _ in range(REQUESTS // 10):
             requests = [
                 random_request(rng, rng.sample(names, rng.randint(0, 4)))
-                for _ in range(10)
+                for _ in range(9)
             ]
+            requests.append(random_request(rng, ["structured_outputs"]))
             for prompt, params in requests:
                 # With the switch off too, vLLM pads a one-token prompt with drafts
                 # and then returns prompt logprobs for them.
@@ -118,7 +119,7 @@ def test_random_mixes(llama, stock, tmp_path, setup):
             theirs = stock.outputs(*zip(*requests, strict=True))
             for a, b, request in zip(ours, theirs, requests, strict=True):
                 assert_same_output(a, b, request)
-                validated += validate_finished(a, request[1])
+                validated += validate_finished(a, request[1], zero.llm.get_tokenizer())
         zero.assert_idle()
         stats = zero.llm.collective_rpc("zero_stats")[0]
         assert stats["burst_tokens"] > 3 * REQUESTS

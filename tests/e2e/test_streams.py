@@ -12,7 +12,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
 from benchmarks.server import serve
-from tests.engines import greedy
+from tests.engines import FORK, greedy
 from tests.models import random_prompts, save_model
 
 LONG = 8000
@@ -26,7 +26,8 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
-    with serve(model, tmp_path_factory.mktemp("serve"), "--dtype", "float32") as running:
+    folder = tmp_path_factory.mktemp("serve")
+    with serve(model, folder, "--dtype", "float32", **FORK) as running:
         yield running
 
 

@@ -79,7 +79,10 @@ def _versions() -> Iterator[str]:
 def _switches() -> Iterator[str]:
     switches = Switches.from_env()
     for variable, name in SWITCH_VARIABLES.items():
-        yield f"{variable}={getattr(switches, name):g}"
+        if name == "burst_ms" and not os.environ.get(variable, "").strip():
+            yield f"{variable} is unset, so the engine chooses"
+        else:
+            yield f"{variable}={getattr(switches, name):g}"
 
 
 def _platform() -> Iterator[str]:
