@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 from vllm.model_executor.custom_op import CustomOp
+from vllm.model_executor.layers import activation
 from vllm.model_executor.layers.activation import (
     GELU,
     GeluAndMul,
@@ -13,6 +14,7 @@ from vllm.model_executor.layers.activation import (
     SiluAndMul,
 )
 from vllm.model_executor.layers.attention import MMEncoderAttention
+from vllm.model_executor.layers.conv import Conv2dLayer, Conv3dLayer
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
@@ -22,6 +24,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend_within
 from vllm_plugin_zero.cpu.patches import linear, norm, rotary
+from vllm_plugin_zero.hijack.registry import apply_hijack
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -95,6 +98,18 @@ class CpuQuickGELU(QuickGELU):
         return self.forward_native(x)  # Only vision encoders use it.
 
 
+class CpuConv2d(Conv2dLayer):
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        with linear.Redirect():  # vLLM embeds an image's patches with `F.linear`.
+            return self.forward_native(x)
+
+
+class CpuConv3d(Conv3dLayer):
+    def forward_cpu(self, x: torch.Tensor) -> torch.Tensor:
+        with linear.Redirect():
+            return self.forward_native(x)
+
+
 class CpuEmbedding(VocabParallelEmbedding):
     def forward(self, input_: torch.Tensor) -> torch.Tensor:
         if self.tp_size > 1:
@@ -102,6 +117,10 @@ class CpuEmbedding(VocabParallelEmbedding):
         if not isinstance(self.quant_method, UnquantizedEmbeddingMethod):
             return self.quant_method.embedding(self, input_)
         return pointwise.embed(input_, self.weight)
+
+
+def _gelu_tanh_layer() -> torch.nn.Module:
+    return GELUTanh()
 
 
 @cache
@@ -115,6 +134,14 @@ def install() -> None:
     MMEncoderAttention.register_oot(CpuEncoderAttention)
     QuickGELU.register_oot(CpuQuickGELU)
     VocabParallelEmbedding.register_oot(CpuEmbedding)
+    Conv2dLayer.register_oot(CpuConv2d)
+    Conv3dLayer.register_oot(CpuConv3d)
+    apply_hijack(
+        activation,
+        "_get_gelu_pytorch_tanh",
+        _gelu_tanh_layer,
+        reason="on x86 it gives torch's layer, which runs on one thread",
+    )
     linear.apply()
     norm.apply()
     rotary.apply()

@@ -10,10 +10,8 @@ import torch
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.utils.math_utils import round_down, round_up
 
+from vllm_plugin_zero.cpu.kernels.results import libc
 from vllm_plugin_zero.log import logger
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.madvise.argtypes = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 
 
 class CpuSleepBackend(SleepModeBackend):
@@ -34,8 +32,8 @@ class CpuSleepBackend(SleepModeBackend):
     def discard(self, tags: tuple[str, ...]) -> None:
         if "kv_cache" in tags:
             _release(self._kv_caches)
-        if hasattr(_libc, "malloc_trim"):  # glibc holds on to freed activations.
-            _libc.malloc_trim(0)
+        if hasattr(libc, "malloc_trim"):  # glibc holds on to freed activations.
+            libc.malloc_trim(0)
 
     def resume(self, tags: list[str] | None = None) -> None:
         """The system maps a page of zeros wherever one is next touched."""
@@ -47,7 +45,7 @@ def _release(storages: Iterable[torch.UntypedStorage]) -> None:
         # The pages at either end may hold other allocations.
         start = round_up(storage.data_ptr(), mmap.PAGESIZE)
         end = round_down(storage.data_ptr() + storage.nbytes(), mmap.PAGESIZE)
-        if start < end and _libc.madvise(start, end - start, mmap.MADV_DONTNEED):
+        if start < end and libc.madvise(start, end - start, mmap.MADV_DONTNEED):
             error = ctypes.get_errno()
     if error:  # Such as for locked pages. Raising would leave the engine half asleep.
         logger.warning("Some memory stays in use during sleep: %s", os.strerror(error))

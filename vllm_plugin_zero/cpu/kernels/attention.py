@@ -17,6 +17,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     scratch,
     store,
 )
+from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
@@ -298,7 +299,7 @@ def attend_within(
 ) -> None:
     """Without a cache. A token sees its whole sequence, or `window - 1` to each side."""
     (tokens, heads, size), places = keys.shape, torch.arange(len(keys))
-    cache, starts = keys.new_empty(1, heads, tokens, 2 * size), starts.long()
+    cache, starts = new_result((1, heads, tokens, 2 * size), keys.dtype), starts.long()
     write_cache(cache, keys, values, places)
     sequence = torch.bucketize(places, starts[1:-1], right=True)
     first, end, reach = starts[sequence], starts[sequence + 1], window or tokens

@@ -17,6 +17,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     store,
 )
 from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
+from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
@@ -151,7 +152,7 @@ def linear(
     columns, depth = weight.shape
     if x.shape[-1] != depth:
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}")
-    out = torch.empty((*x.shape[:-1], columns), dtype=x.dtype)
+    out = new_result((*x.shape[:-1], columns), x.dtype)
     x, weight = as_operand(as_rows(x), weight), as_rows(weight)
     rows = x.shape[0]
     if 0 < rows <= len(_TILE_WIDTHS):

@@ -14,6 +14,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     load,
     store,
 )
+from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
@@ -42,7 +43,7 @@ def copy_rows(out: torch.Tensor, x: torch.Tensor) -> torch.Tensor:
 
 
 def to_float32(x: torch.Tensor) -> torch.Tensor:
-    return copy_rows(torch.empty(x.shape, dtype=torch.float32), x)
+    return copy_rows(new_result(x.shape, torch.float32), x)
 
 
 @kernel
@@ -120,11 +121,11 @@ def rms_norm(
 
     Returns the result and that sum, if there is one.
     """
-    out = torch.empty(x.shape, dtype=x.dtype)
+    out = new_result(x.shape, x.dtype)
     new_residual = None
     if residual is not None:
         residual = residual.contiguous()
-        new_residual = torch.empty(x.shape, dtype=x.dtype)
+        new_residual = new_result(x.shape, x.dtype)
     if x.dim() == 3 and x.stride(2) == 1:  # Heads that are a slice of a projection.
         layout = x.stride(0), x.shape[1], x.stride(1)
     else:
@@ -218,7 +219,7 @@ def _silu_and_mul(
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:
     """SiLU of the first half of the last dimension, times the second half."""
     width = x.shape[-1] // 2
-    out = torch.empty((*x.shape[:-1], width), dtype=x.dtype)
+    out = new_result((*x.shape[:-1], width), x.dtype)
     x = as_rows(x)
     _silu_and_mul[x.shape[0], 24 * width](out, x, x.stride(0), width)
     return out
@@ -247,7 +248,7 @@ def _gelu_tanh(
 def gelu_tanh(x: torch.Tensor, gated: bool = False) -> torch.Tensor:
     """If `gated`, of the first half of the last dimension, times the second half."""
     width = x.shape[-1] // (1 + gated)
-    out = torch.empty((*x.shape[:-1], width), dtype=x.dtype)
+    out = new_result((*x.shape[:-1], width), x.dtype)
     x = as_rows(x)
     _gelu_tanh[x.shape[0], 24 * width](out, x, x.stride(0), width, gated)
     return out
@@ -270,7 +271,7 @@ def _gelu_erf(
 
 
 def gelu(x: torch.Tensor) -> torch.Tensor:
-    out, x = torch.empty(x.shape, dtype=x.dtype), as_rows(x)
+    out, x = new_result(x.shape, x.dtype), as_rows(x)
     _gelu_erf[x.shape[0], 24 * x.shape[1]](out, x, x.stride(0), x.shape[1])
     return out
 

@@ -4,11 +4,24 @@ vLLM chooses among oneDNN, its own C++ and `F.linear`, with no hook. The PyPI
 wheel has only the last, which is several times too slow for 16-bit decoding.
 """
 
+from typing import Any
+
 import torch
+from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 
 from vllm_plugin_zero.cpu.kernels.linear import linear
 from vllm_plugin_zero.hijack.registry import apply_hijack
+
+
+class Redirect(TorchFunctionMode):
+    """A context in which direct calls of `F.linear` go to our kernel too."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        chosen = linear if func is torch.nn.functional.linear else func
+        return chosen(*args, **kwargs or {})
 
 
 def apply() -> None:

@@ -25,6 +25,7 @@ from vllm_plugin_zero.cpu.kernels.quantized.layout import (
 )
 from vllm_plugin_zero.cpu.kernels.quantized.rounding import rotate, round_activations
 from vllm_plugin_zero.cpu.kernels.quantized.tile import block_bytes, integer_tile
+from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 # A register tile's strips, for 1, 2, 3 and 4 rows. AVX-512 has twice the registers, and
@@ -127,7 +128,7 @@ def in_whole_strips(
 ) -> torch.Tensor:
     """Call `multiply(out, records, bias, strips)`, and drop the columns of padding."""
     records, strips = round_activations(x, weight), -(-weight.columns // LANES)
-    out = torch.empty((*x.shape[:-1], strips * LANES), dtype=dtype)
+    out = new_result((*x.shape[:-1], strips * LANES), dtype)
     multiply(out, records, None if bias is None else pad_to(bias, LANES), strips)
     return out[..., : weight.columns].contiguous() if weight.columns % LANES else out
 
