@@ -94,14 +94,16 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 for c in range(width)
             }
 
-            def step(k: Any, vectors: int) -> None:
+            line = 512 // b[0].dtype.bitwidth
+            coming = cgutils.alloca_once_value(builder, far)
+
+            def step(k: Any, vectors: int, paced: bool) -> None:
                 """Add the products of 1 vector of depth, or of 2 as bfloat16 pairs."""
-                coming = builder.gep(
-                    far, [builder.mul(builder.udiv(k, I64(LANES)), pace)]
-                )
-                line = 512 // b[0].dtype.bitwidth
-                for i in range(0, reach * width * LANES * vectors, line):
-                    prefetch(builder, builder.gep(coming, [I64(i)]))
+                if paced:
+                    now, advance = builder.load(coming), builder.mul(pace, I64(vectors))
+                    for i in range(0, reach * width * LANES * vectors, line):
+                        prefetch(builder, builder.gep(now, [I64(i)]))
+                    builder.store(builder.gep(now, [advance]), coming)
                 for c in range(width if lead else 0):
                     prefetch(builder, _row(builder, right, c, builder.add(k, I64(lead))))
 
@@ -119,13 +121,31 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 for r, c in sorted(sums, key=lambda at: at[width > height]):
                     add(builder, read(False, r), read(True, c), sums[r, c])
 
-            paired, loop = I64(0), partial(cgutils.for_range_slice, builder)
-            if HAS_BFLOAT16_PAIRS and a[0].dtype == b[0].dtype == BFLOAT16:
-                paired = builder.and_(args[4], I64(-2 * LANES))
-                with loop(I64(0), paired, I64(2 * LANES)) as (k, _):
-                    step(k, 2)
-            with loop(paired, args[4], I64(LANES)) as (k, _):
-                step(k, 1)
+            loop = partial(cgutils.for_range_slice, builder)
+
+            def all_steps(paced: bool) -> None:
+                paired = I64(0)
+                if HAS_BFLOAT16_PAIRS and a[0].dtype == b[0].dtype == BFLOAT16:
+                    paired = builder.and_(args[4], I64(-2 * LANES))
+                    with loop(I64(0), paired, I64(2 * LANES)) as (k, _):
+                        step(k, 2, paced)
+                with loop(paired, args[4], I64(LANES)) as (k, _):
+                    step(k, 1, paced)
+
+            if reach == 1:
+                # With many rows, a tile's share of `ahead` is a few cache lines. Asking
+                # for them at the start leaves the loop to its arithmetic.
+                slow = builder.icmp_signed("<=", pace, I64(line // 8))
+                with builder.if_else(slow) as (at_once, evenly):
+                    with at_once:
+                        share = builder.mul(builder.udiv(args[4], I64(LANES)), pace)
+                        with loop(I64(0), share, I64(line)) as (i, _):
+                            prefetch(builder, builder.gep(far, [i]))
+                        all_steps(False)
+                    with evenly:
+                        all_steps(True)
+            else:
+                all_steps(reach > 0)
             totals = _fold(builder, [*map(builder.load, sums.values())], builder.fadd)
             for r in range(height):
                 row = ir.VectorType(F32, width)(None)
