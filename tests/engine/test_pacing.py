@@ -24,7 +24,7 @@ def test_the_length_of_a_burst(budget_ms, round_ms, host_ms, rounds):
     assert choose_rounds(Switches(burst_ms=budget_ms), round_ms / 1e3, host) == rounds
 
 
-@pytest.mark.parametrize(("text", "budget_ms"), [("", 25), ("10", 10), ("0", 0)])
+@pytest.mark.parametrize(("text", "budget_ms"), [("", 40), ("10", 10), ("0", 0)])
 def test_the_cpu_has_a_default_budget_of_its_own(monkeypatch, text, budget_ms):
     monkeypatch.setenv("VLLM_ZERO_BURST_MS", text)
     assert engine_switches(VllmConfig()).burst_ms == budget_ms

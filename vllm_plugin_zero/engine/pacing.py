@@ -21,7 +21,8 @@ _HOST_MARGIN, _HOST_DEVIATIONS = 0.1, 2
 # shorter than that delays a request just as much, and leaves the device idle.
 _HIDING_BURST_MS = 100.0
 # The default where the host's work for a burst, about 2 ms, takes the cores from it.
-_SHARED_BURST_MS = 25.0
+# Whole rounds fill at least half of it, which keeps that work under a tenth.
+_SHARED_BURST_MS = 40.0
 
 
 def steps_block_host() -> bool:
