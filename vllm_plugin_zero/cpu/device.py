@@ -73,8 +73,10 @@ class CpuDevice:
         return lambda: None  # A launch returns when its kernel has run.
 
     def known_done(self, members: torch.Tensor, done: torch.Tensor) -> bool:
-        _any_unfinished[len(members)](self._go_on, members, done)
-        return not self._go_on.item()
+        # In NumPy, since a launch would hand the GIL to the engine's thread, and leave
+        # the cores idle until it came back.
+        rows = members.numpy()
+        return bool(done.numpy()[rows[rows >= 0]].all())
 
     def fence(self) -> None:
         # Tensor operations run at once here, so their only way to queue is to wait.

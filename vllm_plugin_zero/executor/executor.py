@@ -8,6 +8,7 @@ from functools import partial
 from operator import add
 
 import numpy as np
+import torch
 
 from vllm_plugin_zero.executor.buffers import ACCEPTED, LOG_WIDTH, PROPOSED
 from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot
@@ -53,10 +54,10 @@ class ZeroOverheadExecutor:
         guides = [stage for stage in asked if isinstance(stage, GuidingStage)]
         shape = self.recordings.find(len(infos), drafts, options)
         recording = self.recordings.by_shape[shape]
-        slot = self._load(infos, shape)
+        slot, members = self._load(infos, shape), self._members[: shape.batch_size]
 
         def work() -> None:
-            slot.rounds = self._replay(recording, shape, rounds, guides)
+            slot.rounds = self._replay(recording, members, rounds, guides)
             count = len(infos)
             slot.results[:count].copy_(self._results.data[:count], non_blocking=True)
             for stage in asked:
@@ -117,12 +118,12 @@ class ZeroOverheadExecutor:
     def _replay(
         self,
         recording: Recording,
-        shape: RoundShape,
+        members: torch.Tensor,
         rounds: int,
         guides: Sequence[GuidingStage],
     ) -> int:
         """Returns the number of rounds that ran."""
-        members, done = self._members[: shape.batch_size], self.queries.done
+        done = self.queries.done
         if not guides:
             # The requests may all have stopped in the burst before.
             return (

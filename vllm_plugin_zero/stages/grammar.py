@@ -47,6 +47,12 @@ class _Shared(NamedTuple):
         return _Shared(self.device[:count], self.host[:count])
 
 
+def _run_steps(steps: Sequence[Callable[[slice], None]], share: slice) -> None:
+    with torch.inference_mode():  # It is set for each thread.
+        for step in steps:
+            step(share)
+
+
 class Grammar(VllmStage, GuidingStage):
     name, optional = "grammar", True
     fields = ("structured_outputs",)
@@ -169,17 +175,15 @@ class Grammar(VllmStage, GuidingStage):
 
     def _share_out(self, *steps: Callable[[slice], None]) -> None:
         """Each thread takes some of the guided requests. Matchers release the GIL."""
-
-        @torch.inference_mode()  # It is set for each thread.
-        def work(start: int) -> None:
-            for step in steps:
-                step(slice(start, start + size))
-
         count = len(self._guided)
         size = cdiv(count, self.workspace.device.host_threads)
-        others = self._pool.map(work, range(size, count, size))
-        work(0)
-        list(others)
+        others = [
+            self._pool.submit(_run_steps, steps, slice(start, start + size))
+            for start in range(size, count, size)
+        ]
+        _run_steps(steps, slice(0, size))
+        for other in others:
+            other.result()
 
     def _read_progress(self) -> None:
         self._reported()

@@ -50,6 +50,7 @@ class Matchers:
         self._lock = threading.Lock()
         # Made for the first request that needs it, since it loads the tokenizer.
         self._manager: Any = None
+        self._filler = lru_cache(None)(self._new_filler)
         self._encode = lru_cache(1024)(self._encode_now)
 
     def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
@@ -65,10 +66,8 @@ class Matchers:
         self, matchers: Sequence[Matcher], drafts: dict[str, list[int]], first_row: int
     ) -> None:
         """Each matcher gets K+1 rows: for its next token, and after each draft."""
-        manager = copy(self._manager)  # Other threads are filling other rows.
-        manager._grammar_bitmask = self._masks[first_row:]
         requests = {matcher.request.request_id: matcher.request for matcher in matchers}
-        manager.grammar_bitmask(requests, [*requests], drafts)
+        self._filler(first_row).grammar_bitmask(requests, [*requests], drafts)
 
     def forced_tokens(self, matcher: Matcher) -> Sequence[int]:
         """The usual spelling of the only text that may come next, if there is any."""
@@ -111,6 +110,12 @@ class Matchers:
             owner = SCHEDULER_MANAGERS.get(self._config.instance_id, self._manager)
             # A copy, because guidance keeps the grammar being compiled in the backend.
             return copy(owner._get_backend(name))
+
+    def _new_filler(self, first_row: int) -> Any:
+        """A manager that fills masks from `first_row` on, while others fill theirs."""
+        manager = copy(self._manager)
+        manager._grammar_bitmask = self._masks[first_row:]
+        return manager
 
     def _encode_now(self, text: str) -> list[int]:
         return self._manager.tokenizer.encode(text, add_special_tokens=False)
