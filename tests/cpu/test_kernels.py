@@ -1,5 +1,7 @@
 """The model's kernels against PyTorch, on sizes that leave every kind of remainder."""
 
+from unittest.mock import patch
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -7,6 +9,9 @@ import torch.nn.functional as F
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
 from vllm_plugin_zero.cpu.kernels.linear import linear
+from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
+from vllm_plugin_zero.cpu.kernels.tall import multiply_tall
+from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 pytestmark = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -46,6 +51,28 @@ def test_a_row_does_not_depend_on_its_batch(random):
     together = linear(x, weight)
     for rows in range(1, 11):
         assert torch.equal(linear(x[:rows], weight), together[:rows])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth"), [(1, 1, 16), (21, 50, 48), (530, 301, 208)]
+)
+def test_tall_products_equal_the_others_bit_for_bit(random, rows, columns, depth):
+    x, weight = random(rows, 2 * depth)[:, :depth], random(columns, depth + 3)[:, 3:]
+    for bias in (None, random(columns)):
+        out = torch.full((rows, columns), torch.nan, dtype=x.dtype)
+        multiply_tall(out, x, weight, bias)
+        # Not as bfloat16 pairs, which are summed in another order.
+        others = [linear(few.float(), weight, bias) for few in x.split(7)]
+        assert torch.equal(out, torch.cat(others).to(x.dtype))
+
+
+def test_many_rows_take_the_tall_kernel_on_avx512(random):
+    x, weight = random(70, 32), random(99, 32)
+    with patch("vllm_plugin_zero.cpu.kernels.linear.multiply_tall") as tall:
+        tall.side_effect = multiply_tall
+        assert torch.equal(linear(x, weight)[:3], linear(x[:3], weight))
+    as_pairs = HAS_BFLOAT16_PAIRS and x.dtype == torch.bfloat16
+    assert tall.call_count == (LANES == 16 and not as_pairs)
 
 
 def test_few_rows_fill_every_column_however_the_work_is_divided(random):

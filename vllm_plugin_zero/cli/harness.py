@@ -53,7 +53,7 @@ def take_turns(
     Each is told the turn's number. Turn 0 only warms up. `between` precedes each turn.
     """
     results: dict[str, list[T]] = {name: [] for name in contestants}
-    for turn in tqdm(range(repeats + 1), unit="turn", leave=False):
+    for turn in tqdm(range(repeats + 1), unit="turn", leave=False, disable=None):
         if between is not None:
             between()
         for name, run in contestants.items():

@@ -1,6 +1,6 @@
 """Notices when a weight moves, since a recording would go on reading the old memory."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from operator import getitem
 from typing import Any
 
@@ -57,5 +57,5 @@ class WeightWatch:
     def _poll(self) -> list[int]:
         # This runs before every burst. vLLM's parameter classes would add a Python call.
         with torch._C.DisableTorchFunction():
-            tensors: Iterable[Any] = map(getitem, self._tables, self._names)
+            tensors: list[Any] = list(map(getitem, self._tables, self._names))
             return list(map(torch.Tensor.data_ptr, tensors))

@@ -19,6 +19,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
 from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
+from vllm_plugin_zero.cpu.kernels.tall import LEAST_SIDE, multiply_tall
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 # A register tile's columns, for 1, 2, 3 and 4 rows.
@@ -139,10 +140,22 @@ def multiply_columns(
             _panel(into, a, weight, bias, min(_PANEL_ROWS, rows - row), columns, depth)
 
 
+def _as_pairs(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    return HAS_BFLOAT16_PAIRS and x.dtype == weight.dtype == torch.bfloat16
+
+
+def _is_tall(x: torch.Tensor, weight: torch.Tensor) -> bool:
+    """On AVX2, folding is cheap enough that panels are as fast."""
+    (rows, depth), columns = x.shape, weight.shape[0]
+    if LANES < 16 or min(rows, columns) < LEAST_SIDE:
+        return False
+    return depth % LANES == 0 and not _as_pairs(x, weight)
+
+
 def as_operand(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     """Several rows are widened once, instead of once for each tile of weights."""
-    native = HAS_BFLOAT16_PAIRS and x.dtype == weight.dtype == torch.bfloat16
-    return x if native or len(x) <= 1 or x.dtype == torch.float32 else to_float32(x)
+    ready = _as_pairs(x, weight) or len(x) <= 1 or x.dtype == torch.float32
+    return x if ready else to_float32(x)
 
 
 def linear(
@@ -153,8 +166,11 @@ def linear(
     if x.shape[-1] != depth:
         raise ValueError(f"cannot multiply {tuple(x.shape)} by {tuple(weight.shape)}")
     out = new_result((*x.shape[:-1], columns), x.dtype)
-    x, weight = as_operand(as_rows(x), weight), as_rows(weight)
-    rows = x.shape[0]
+    x, weight = as_rows(x), as_rows(weight)
+    if _is_tall(x, weight):
+        multiply_tall(out, x, weight, bias)
+        return out
+    x, rows = as_operand(x, weight), x.shape[0]
     if 0 < rows <= len(_TILE_WIDTHS):
         multiply, height, width = _streams, rows, _TILE_WIDTHS[rows - 1]
     else:
@@ -168,6 +184,6 @@ def linear(
 
 def compile_linear(dtype: torch.dtype, has_bias: bool) -> None:
     """Compile every kernel that `linear` may choose for such a layer."""
-    weight = torch.zeros((1, 1), dtype=dtype)
-    for rows in (1, 2, len(_TILE_WIDTHS) + 1):
-        linear(weight.expand(rows, 1), weight, weight[0] if has_bias else None)
+    weight = torch.zeros((LEAST_SIDE, LEAST_SIDE), dtype=dtype)
+    for rows in (1, 2, len(_TILE_WIDTHS) + 1, LEAST_SIDE):
+        linear(weight[:rows], weight, weight[0] if has_bias else None)
