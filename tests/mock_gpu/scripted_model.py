@@ -1,8 +1,8 @@
 """The answers of a timed device, whose kernels compute nothing.
 
-Every token is `TOKEN`. A request with stop ids emits its first stop id as its n-th token,
-where n is the first id of its prompt. Drafts are accepted in a fixed cycle. A structured
-request repeats its prompt, which must obey its grammar.
+Every token is `TOKEN`, in logprobs too. A request with stop ids emits its first stop id
+as its n-th token, where n is the first id of its prompt. Drafts are accepted in a fixed
+cycle. A structured request repeats its prompt, which must obey its grammar.
 """
 
 import time
@@ -18,6 +18,7 @@ from vllm_plugin_zero.engine import runner as our_runner
 from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
 from vllm_plugin_zero.executor.recordings import Recordings
 from vllm_plugin_zero.stages.grammar import RECENT, Grammar
+from vllm_plugin_zero.stages.logprobs import Logprobs
 
 TOKEN = 5
 ACCEPTED = np.array([3, 1, 0, 2])
@@ -84,6 +85,8 @@ def sample_tokens(runner, original, grammar):
     tokens = output.sampled_token_ids[samples]
     write_tokens(tokens, counts, final, recite(batch.idx_mapping_np[samples], counts))
     output.sampled_token_ids[samples] = tokens
+    if output.logprobs_tensors is not None:
+        output.logprobs_tensors.logprob_token_ids.numpy()[:] = TOKEN
     output.num_sampled_tokens_np[:] = 0
     output.num_sampled_tokens_np[samples] = np.maximum(counts, 1)
     if output.num_drafted_tokens_per_req_np is not None:
@@ -102,18 +105,20 @@ def launch(executor, original, request_ids, rounds, drafts):
     return burst
 
 
-def collect(executor, original, wait, slot, *args):
+def collect(executor, original, wait, slot, infos, asked, *args):
     timing = wait()  # For the copy, which would overwrite what follows.
     drafts, accepted, counts, live, final, recited = bursts.popleft()
     results = slot.results.numpy()[: len(counts)]
     log_column = executor.round.workspace.results.log_column
     results[:] = 0
+    if any(stage.name == Logprobs.name for stage in asked):
+        slot.outputs[Logprobs.name].numpy()[: len(counts)] = TOKEN
     results[:, buffers.COUNT], results[:, buffers.ROUNDS] = counts, live.sum(1)
     write_tokens(results[:, buffers.HEADER : log_column], counts, final, recited)
     log = results[:, log_column:].reshape(len(counts), -1, buffers.LOG_WIDTH)
     log[:, : live.shape[1]] = drafts * live[..., None]
     log[:, : live.shape[1], buffers.ACCEPTED] = accepted * live
-    return original(executor, lambda: timing, slot, *args)
+    return original(executor, lambda: timing, slot, infos, asked, *args)
 
 
 def before_scoring(stage, original):
@@ -155,6 +160,8 @@ class Controls:
         """Totals since the last call, over the middle 80% of the steps of that size."""
         full = [step for step in steps if step[0] == batch_size]
         steps.clear()
+        if not full:  # The first request ended before the last had been submitted.
+            return {}
         window = np.array(full[len(full) // 10 : len(full) - len(full) // 10])
         names = "seconds", "host_seconds", "idle_seconds", "launches", "kernels"
         totals = dict(zip(names, (window[-1] - window[0])[2:].tolist(), strict=True))
