@@ -16,7 +16,7 @@ _SETTLED = 6
 # The host's time is scattered, so it is averaged for longer than a round's.
 _HOST_SMOOTHING = 0.125
 # A burst outlasts the host's mean time by this share, and this many mean deviations.
-_HOST_MARGIN, _HOST_DEVIATIONS = 0.1, 2
+_HOST_MARGIN, _HOST_DEVIATIONS = 0.1, 4
 # The default budget where bursts are only as long as the host needs. A burst that is
 # shorter than that delays a request just as much, and leaves the device idle.
 _HIDING_BURST_MS = 100.0
