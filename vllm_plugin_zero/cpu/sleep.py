@@ -10,7 +10,7 @@ import torch
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.utils.math_utils import round_down, round_up
 
-from vllm_plugin_zero.cpu.kernels.results import libc
+from vllm_plugin_zero.cpu.kernels.results import libc, release_freed_memory
 from vllm_plugin_zero.log import logger
 
 
@@ -32,8 +32,7 @@ class CpuSleepBackend(SleepModeBackend):
     def discard(self, tags: tuple[str, ...]) -> None:
         if "kv_cache" in tags:
             _release(self._kv_caches)
-        if hasattr(libc, "malloc_trim"):  # glibc holds on to freed activations.
-            libc.malloc_trim(0)
+        release_freed_memory()
 
     def resume(self, tags: list[str] | None = None) -> None:
         """The system maps a page of zeros wherever one is next touched."""

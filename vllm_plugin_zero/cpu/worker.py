@@ -22,6 +22,7 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
+from vllm_plugin_zero.cpu.kernels.results import release_freed_memory
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
 from vllm_plugin_zero.cpu.patches import triton_interpreter
@@ -97,6 +98,7 @@ class ZeroCpuWorker(ZeroWorker):
             warm_up(self)
             self.model_runner.start_executor()
         self.model_runner.finish_start_up()
+        release_freed_memory()  # Such as the weights from before quantisation.
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
