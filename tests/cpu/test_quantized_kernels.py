@@ -61,6 +61,15 @@ def test_rounding_beats_the_plain_rule(bits, most):
     assert error(packed_linear(x, packed).float(), x.float() @ kept.T) < 0.004
 
 
+def test_an_input_with_small_weights_and_large_activations_keeps_its_precision():
+    """With one step for a whole block, the error would be larger than the result."""
+    weight, x = torch.randn(2, 48, 96), torch.randn(9, 96)
+    weight[..., 7], x[:, 7], weight[..., 9] = weight[..., 7] / 500, x[:, 7] * 500, 0
+    assert error(packed_linear(x, quantize(weight[0], 4)), x @ weight[0].T) < 0.1
+    # Experts share their activations, and so their input scales.
+    assert quantize(weight, 4).input_scales.shape == (96,)
+
+
 def test_a_nan_reaches_its_own_row_alone():
     x = torch.randn(3, 64).bfloat16()
     x[1, 40], x[2] = torch.nan, 0

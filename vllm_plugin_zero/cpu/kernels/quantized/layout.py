@@ -18,7 +18,10 @@ SCALE_WORD, CORRECTION_WORD, RECORD_WORDS = 8, 9, 10
 
 
 class Packed(NamedTuple):
-    """A weight is `(code - zero) * scale * column_scale`."""
+    """A weight is `(code - zero) * scale * column_scale`.
+
+    With `input_scales`, each block of those is then rotated, and multiplied by them.
+    """
 
     # [strips, blocks, ...]. uint8, or int32 for 4 bits: then a byte holds the inputs
     # i and i + 16 of a block.
@@ -26,12 +29,12 @@ class Packed(NamedTuple):
     scales: torch.Tensor  # [strips, groups, LANES]
     zeros: torch.Tensor | None  # uint8, likewise. None means the middle code.
     column_scales: torch.Tensor  # float32 [strips, LANES]
+    input_scales: torch.Tensor | None  # float32 [blocks * BLOCK]
     columns: int  # Of each matrix. Experts lie one after another, in whole strips.
     depth: int
     blocks: int
     groups: int
     group_shift: int  # From a block to its group.
-    rotated: bool  # Whether each block went through `rounding.rotate`.
 
     @property
     def bits(self) -> int:
@@ -79,10 +82,10 @@ def pack(
         by_strip(scales.repeat_interleave(repeats, -1)),
         None if zeros is None else by_strip(zeros.repeat_interleave(repeats, -1)),
         by_strip(column_scales.float())[:, 0],
+        None,
         columns,
         depth,
         blocks,
         groups * repeats,
         (per_group // repeats - 1).bit_length(),
-        rotated=False,
     )

@@ -169,7 +169,9 @@ def _embed(start: int, stop: int, out: Pointer, ids: Pointer, weight: Packed) ->
                 values[i] = level * scale * weight.column_scales[column]
             rotate(values, values)
             for i in range(min(BLOCK, weight.depth - block * BLOCK)):
-                store(out, row * weight.depth + block * BLOCK + i, values[i])
+                place = block * BLOCK + i
+                value = values[i] * weight.input_scales[place]
+                store(out, row * weight.depth + place, value)
 
 
 def packed_embed(ids: torch.Tensor, table: Packed, dtype: torch.dtype) -> torch.Tensor:

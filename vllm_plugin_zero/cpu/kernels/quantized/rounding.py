@@ -1,6 +1,7 @@
 """Turns weights and activations into integers, a block at a time."""
 
 import math
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,20 @@ import torch
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from torch.nn.functional import normalize
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import as_rows, kernel
-from vllm_plugin_zero.cpu.kernels.pointers import F32, I32, I64, Pointer, at, scratch
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    F32,
+    I32,
+    I64,
+    Pointer,
+    address_of,
+    at,
+    load,
+    scratch,
+)
 from vllm_plugin_zero.cpu.kernels.quantized.layout import (
     BLOCK,
     CORRECTION_WORD,
@@ -96,15 +107,17 @@ def _round_rows(
     stride: int,
     blocks: int,
     zero: int,
-    rotated: int,
+    input_scales: Pointer,
 ) -> None:
     values = scratch(BLOCK, np.float32)
     for row in range(start, stop):
         for block in range(blocks):
             record = at(records, (row * blocks + block) * RECORD_WORDS)
             source = at(x, row * stride + block * BLOCK)
-            if rotated:
-                rotate(values, source)
+            if address_of(input_scales):
+                for i in range(BLOCK):
+                    values[i] = load(source, i) * input_scales[block * BLOCK + i]
+                rotate(values, values)
                 _write_record(record, values, zero)
             else:
                 _write_record(record, source, zero)
@@ -122,7 +135,7 @@ def round_activations(x: torch.Tensor, weight: Packed) -> torch.Tensor:
     records = torch.empty(len(x), weight.blocks, RECORD_WORDS, dtype=torch.int32)
     zero = 1 << weight.bits - 1 if weight.zeros is None else 1
     _round_rows[len(x), 8 * weight.depth](
-        records, x, x.stride(0), weight.blocks, zero, weight.rotated
+        records, x, x.stride(0), weight.blocks, zero, weight.input_scales
     )
     return records
 
@@ -172,6 +185,7 @@ def _round_weights(
     scales: Pointer,
     column_scales: Pointer,
     weight: Pointer,
+    input_scales: Pointer,
     blocks: int,
     zero: int,
     least_reach: float,
@@ -184,8 +198,10 @@ def _round_weights(
     peaks = at(values, blocks * BLOCK)
     for column in range(start, stop):
         first = column * blocks
+        for i in range(blocks * BLOCK):
+            values[i] = load(weight, first * BLOCK + i) / input_scales[i]
         for block in range(blocks):
-            rotate(at(values, block * BLOCK), at(weight, (first + block) * BLOCK))
+            rotate(at(values, block * BLOCK), at(values, block * BLOCK))
             peaks[block] = _peak(at(values, block * BLOCK), BLOCK)
         unit = np.float32(
             max(abs(_peak(peaks, blocks)) / (zero * least_reach * 127), 1e-30)
@@ -207,6 +223,19 @@ def _round_weights(
             scales[first + block] = best
 
 
+def _input_sizes(weight: torch.Tensor) -> torch.Tensor:
+    """How large each input's weights are, with every output counting alike.
+
+    Inputs with small weights tend to carry large activations. Once all are scaled to
+    one size, an input's rounding error is in proportion to its own weights.
+    """
+    rows = weight.flatten(end_dim=-2)
+    # In parts, so that there is never a float32 copy of the whole.
+    parts = (normalize(part.float()).square_().sum(0) for part in rows.split(64))
+    squares = reduce(torch.add, parts)
+    return (squares * (len(squares) / len(rows))).sqrt().clamp(min=1e-4)
+
+
 def quantize(weight: torch.Tensor, bits: int) -> Packed:
     """[..., columns, depth], at a quarter of a bit more than `bits` for each weight."""
     *shape, depth = weight.shape
@@ -215,8 +244,9 @@ def quantize(weight: torch.Tensor, bits: int) -> Packed:
     codes = torch.empty(weight.shape, dtype=torch.uint8)
     scales = torch.empty(*shape, blocks, dtype=torch.int8)
     column_scales = torch.empty(*shape, 1, dtype=torch.float32)
+    sizes, zero = _input_sizes(weight), 1 << bits - 1
     _round_weights[math.prod(shape), 8 * _TRIES * depth](
-        codes, scales, column_scales, weight, blocks, 1 << bits - 1, *_REACH[bits]
+        codes, scales, column_scales, weight, sizes, blocks, zero, *_REACH[bits]
     )
     packed = pack(codes, bits, scales, column_scales=column_scales)
-    return packed._replace(depth=depth, rotated=True)
+    return packed._replace(depth=depth, input_scales=sizes)
