@@ -170,7 +170,7 @@ def _embed(start: int, stop: int, out: Pointer, ids: Pointer, weight: Packed) ->
             rotate(values, values)
             for i in range(min(BLOCK, weight.depth - block * BLOCK)):
                 place = block * BLOCK + i
-                value = values[i] * weight.input_scales[place]
+                value = values[i] * load(weight.input_scales, place)
                 store(out, row * weight.depth + place, value)
 
 
