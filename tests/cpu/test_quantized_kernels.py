@@ -70,6 +70,15 @@ def test_an_input_with_small_weights_and_large_activations_keeps_its_precision()
     assert quantize(weight, 4).input_scales.shape == (96,)
 
 
+def test_one_part_of_a_fused_layer_may_all_but_ignore_a_large_input():
+    """Sized by all the outputs together, the values' error would be 0.25."""
+    weight, x = torch.randn(192, 256), torch.randn(9, 256)
+    weight[128:, 7], x[:, 7] = 0, 50
+    packed = quantize(weight, 4)
+    assert error(packed_linear(x, packed)[:, 128:], x @ weight[128:].T) < 0.13
+    assert error(packed_embed(torch.arange(192), packed, torch.float32), weight) < 0.1
+
+
 def test_a_nan_reaches_its_own_row_alone():
     x = torch.randn(3, 64).bfloat16()
     x[1, 40], x[2] = torch.nan, 0

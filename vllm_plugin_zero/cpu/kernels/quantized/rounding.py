@@ -1,7 +1,6 @@
 """Turns weights and activations into integers, a block at a time."""
 
 import math
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -46,6 +45,9 @@ _FLOATS, _WORDS = ir.VectorType(F32, BLOCK), ir.VectorType(I32, BLOCK)
 # Each block tries this many scales. They put its largest weight between these
 # multiples of the lowest code: with 4 bits, it often pays to clip that weight.
 _TRIES, _REACH = 12, {4: (0.85, 1.15), 8: (0.92, 1.01)}
+# An input's size is measured in parts of so many outputs. Each counts as at least this
+# share of the whole, or one that ignores the input would blow up the others' weights.
+_PART_ROWS, _LEAST_SHARE = 64, 1 / 8
 
 
 def _rotated(builder: Any, values: Any) -> Any:
@@ -230,10 +232,12 @@ def _input_sizes(weight: torch.Tensor) -> torch.Tensor:
     one size, an input's rounding error is in proportion to its own weights.
     """
     rows = weight.flatten(end_dim=-2)
-    # In parts, so that there is never a float32 copy of the whole.
-    parts = (normalize(part.float()).square_().sum(0) for part in rows.split(64))
-    squares = reduce(torch.add, parts)
-    return (squares * (len(squares) / len(rows))).sqrt().clamp(min=1e-4)
+    parts = rows.tensor_split(max(len(rows) // _PART_ROWS, 1))
+    squares = torch.stack([normalize(part.float()).square_().mean(0) for part in parts])
+    # The harmonic mean follows the part with the smallest weights. In a fused layer, the
+    # values may all but ignore an input that is huge, while queries and keys use it.
+    squares = squares.maximum(squares.mean(0) * _LEAST_SHARE**2)
+    return (squares.reciprocal_().mean(0) / rows.shape[1]).rsqrt().clamp(min=1e-4)
 
 
 def quantize(weight: torch.Tensor, bits: int) -> Packed:
