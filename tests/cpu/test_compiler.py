@@ -8,6 +8,8 @@ from unittest.mock import patch
 
 import numba
 import pytest
+from filelock import FileLock, Timeout
+from numba.core.ccallback import CFunc
 
 from vllm_plugin_zero.cpu.kernels.compiler import compile_native
 
@@ -100,10 +102,26 @@ for key in sorted(fingerprint(k.function) for k in gc.get_objects() if type(k) i
 
 @pytest.fixture
 def compile_and_call(tmp_path):
-    source = tmp_path / "kernel.py"
+    source = tmp_path / "double.py"
     source.write_text("def double(x):\n    return 2 * x\n")
     function = runpy.run_path(str(source), run_name=__name__)["double"]
     return lambda: compile_native(function, "int64(int64)").ctypes(21)
+
+
+def test_a_compile_locks_its_own_kernel_only(build, compile_and_call, tmp_path, zero_log):
+    original = CFunc.compile
+
+    def beside_another(kernel):
+        with pytest.raises(Timeout):
+            FileLock(kernel._cache.lock.lock_file).acquire(blocking=False)
+        with patch.object(CFunc, "compile", original):
+            assert compile_and_call() == 42
+        original(kernel)
+
+    with patch.object(CFunc, "compile", beside_another):
+        assert build(HELPERS).ctypes() == 654321
+    assert len(list(tmp_path.rglob("*.nbi"))) == 2
+    assert "without Numba's disk cache" not in zero_log.text
 
 
 @pytest.mark.parametrize("pattern", ["*.nbi", "*.nbc"])

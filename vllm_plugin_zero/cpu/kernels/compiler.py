@@ -1,12 +1,11 @@
 """Compiles Python functions to C functions, through Numba's disk cache."""
 
-import fcntl
 import os
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import numba
+from filelock import FileLock
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
 from numba.core.runtime import rtsys
@@ -32,6 +31,8 @@ class _KernelCache(FunctionCache):
         # In the name too, so that a save that fails cannot pass off old code as new.
         name = f"{function.__name__}-{key}"
         self._cache_file = IndexDataCacheFile(self.cache_path, name, key)
+        # Two processes that add versions at once may give both the same cache file.
+        self.lock = FileLock(os.path.join(self.cache_path, f"{name}.lock"))
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
         # Numba would first import all that it can compile, which finished code does
@@ -40,23 +41,12 @@ class _KernelCache(FunctionCache):
         return self._load_overload(sig, target_context)
 
 
-@contextmanager
-def _cache_lock() -> Iterator[None]:
-    """Two processes that add versions at once may give both the same cache file."""
-    folder = os.open(os.path.dirname(__file__), os.O_RDONLY)
-    try:
-        fcntl.flock(folder, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(folder)
-
-
 def compile_native(function: Callable[..., Any], signature: Any) -> Any:
     """Return a Numba `CFunc`. A cache that cannot be used costs only time."""
     try:
         compiled = CFunc(function, normalize_signature(signature), {}, dict(_OPTIONS))
         compiled._cache = _KernelCache(function)
-        with _cache_lock():
+        with compiled._cache.lock:
             compiled.compile()
         return compiled
     except numba.core.errors.NumbaError:
