@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
-from operator import methodcaller
+from operator import attrgetter, methodcaller
 from statistics import median
 
 from benchmarks import common, prompts
@@ -35,6 +35,8 @@ def against_llama_cpp(race: Race, titles: list[str]) -> None:
         for title in titles:
             workload, wanted = plain[title]
             race.run(title, {name: (peer, workload) for name, peer in peers.items()})
+            if workload.output_len > 1 and peers["ours"].call(attrgetter("uncached")) > 1:
+                raise RuntimeError(f"{title}: prompts missed the cache, so prefill ran")
             race.judge(title, "ours", race.rivals, wanted)
             if title == "batch-1":
                 size = peers["ours"].call(methodcaller("weight_bytes"))

@@ -21,6 +21,7 @@ class Vllm:
         from vllm import LLM
 
         self.llm = LLM(model, dtype="bfloat16", **options)
+        self.uncached = 0  # The most tokens of a prompt that the last call computed.
 
     def forget(self) -> None:
         self.llm.reset_prefix_cache()
@@ -32,6 +33,9 @@ class Vllm:
             [{"prompt_token_ids": prompt} for prompt in prompts],
             SamplingParams(max_tokens=count, **sampling),
             use_tqdm=False,
+        )
+        self.uncached = max(
+            len(output.prompt_token_ids) - output.num_cached_tokens for output in outputs
         )
         return [list(output.outputs[0].token_ids) for output in outputs]
 
