@@ -1,9 +1,14 @@
+# The supported releases of vLLM, oldest first. Each has an environment of its own.
+RELEASES := 0.35 0.36
+VLLM ?= $(lastword $(RELEASES))
 PYTHON ?= python3
-VENV ?= .venv
+VENV ?= .venv-$(VLLM)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
 
-.PHONY: install serve test test-cuda lint bench bench-modelled contract gpu-check
+.PHONY: install serve test test-slow test-all test-cuda lint doctor contract
+.PHONY: bench bench-modelled gpu-check
 
 install: $(VENV)/.installed
 
@@ -12,27 +17,38 @@ install: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode -e ".[dev]"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
+		-e ".[dev]" "vllm==$(VLLM).*"
 	touch $@
 
 serve: install
 	VLLM_ZERO_OVERHEAD=1 $(BIN)/vllm serve $(MODEL) --host 127.0.0.1 $(ARGS)
 
 test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: install
+	$(PYTEST) -m slow $(ARGS)
+
+test-all: install
+	$(PYTEST) $(ARGS)
 
 # The CUDA path, on a mock GPU. Needs gcc and g++ on x86-64.
 test-cuda: install
-	$(BIN)/python -m tests.mock_gpu $(BIN)/python -m pytest -m gpu -n 2 --dist loadfile $(ARGS)
+	$(BIN)/python -m tests.mock_gpu $(PYTEST) -m gpu $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+	$(BIN)/python tools/private_names.py
+
+doctor: install
+	$(BIN)/vllm-zero doctor $(ARGS)
 
 contract: install
-	$(BIN)/python -c "from vllm_plugin_zero.cli import contract; contract.save()"
+	$(BIN)/python -m vllm_plugin_zero.upstream.contract
 
 bench: install
 	$(BIN)/python -m benchmarks.decode $(ARGS)

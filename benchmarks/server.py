@@ -52,24 +52,27 @@ class Server:
         return [parent, *parent.children(recursive=True)]
 
 
+def run_vllm(arguments: list[str], env: dict[str, str], log: Path) -> Any:
+    command = [str(Path(sys.executable).with_name("vllm")), *arguments]
+    with log.open("a") as output:
+        return subprocess.Popen(
+            command, env=env, stdout=output, stderr=output, process_group=0
+        )
+
+
 @contextmanager
-def serve(model: str, folder: Path, *arguments: str, **env: str) -> Iterator[Server]:
+def serve(
+    model: str, folder: Path, *arguments: str, launch: Any = run_vllm, **env: str
+) -> Iterator[Server]:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     log = folder / f"server-{port}.log"
     # Development mode opens the route that `stats` uses.
     fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
-    command = [str(Path(sys.executable).with_name("vllm")), "serve", model, *arguments]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    with log.open("w") as output:
-        process = subprocess.Popen(
-            command,
-            env=os.environ | fixed | env,
-            stdout=output,
-            stderr=output,
-            process_group=0,
-        )
+    command = ["serve", model, *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    log.write_text("")
+    process = launch(command, os.environ | fixed | env, log)
     server, deadline = Server(model, process.pid, port, log), time.monotonic() + 400
     try:
         while "Application startup complete" not in log.read_text():

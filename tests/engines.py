@@ -8,12 +8,16 @@ from dataclasses import replace
 from typing import NamedTuple
 from unittest.mock import patch
 
+import pytest
 from vllm import LLM, SamplingParams
+from vllm.config import SpeculativeConfig
 
 MAX_MODEL_LEN = 128
 BLOCK_SIZE = 16
-# Spares each process of a server its import of vLLM. Other tests keep the default, spawn.
-FORK = {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+needs_draft_temperature = pytest.mark.skipif(
+    "draft_temperature_scale" not in SpeculativeConfig.__dataclass_fields__,
+    reason="this vLLM has no such option",
+)
 
 
 class Answer(NamedTuple):
@@ -107,7 +111,7 @@ class Engine:
     @contextmanager
     def stock_steps(self):
         """Makes the engine its own oracle, where a second is slow to start."""
-        with patch.object(self.scheduler, "_blocker", "oracle"):
+        with patch.object(self.scheduler, "blocker", "oracle"):
             yield
             self.drain()
         assert self.stats["bursts"] == 0

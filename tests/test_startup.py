@@ -12,6 +12,7 @@ from tests.engines import Engine, greedy
 from vllm_plugin_zero import register_general, register_platform
 from vllm_plugin_zero.config import SWITCH_VARIABLES
 from vllm_plugin_zero.startup import CPU_PLATFORM, CUDA_PLATFORM
+from vllm_plugin_zero.upstream.releases import SUPPORTED
 
 
 @pytest.fixture
@@ -94,9 +95,9 @@ def test_an_inactive_rival_changes_nothing(hardware, monkeypatch, tmp_path):
 
 
 def test_an_unsupported_vllm(monkeypatch, zero_log):
-    monkeypatch.setattr(vllm, "__version__", "0.36.1")
+    monkeypatch.setattr(vllm, "__version__", "0.99.1")
     assert register_platform() is None
-    with pytest.raises(RuntimeError, match=r"supports vLLM 0\.35\.x, but vLLM 0\.36\.1"):
+    with pytest.raises(RuntimeError, match=rf"to {SUPPORTED[-1]}\.x, but vLLM 0\.99\.1"):
         register_general()
     monkeypatch.setenv("VLLM_ZERO_OVERHEAD", "0")
     register_general()
@@ -144,8 +145,14 @@ def test_importing_is_light_and_patches_nothing():
         "assert 'vllm' not in sys.modules\n"
         "import importlib, pkgutil\n"
         "from vllm_plugin_zero import hijack\n"
-        "for module in pkgutil.iter_modules(hijack.__path__, hijack.__name__ + '.'):\n"
-        "    importlib.import_module(module.name)\n"
+        # On a CPU the worker must come before all that imports vLLM's runner.
+        "from vllm.platforms import current_platform as platform\n"
+        "importlib.import_module(f'vllm_plugin_zero.{platform.device_type}.worker')\n"
+        "root = vllm_plugin_zero\n"
+        "for module in pkgutil.walk_packages(root.__path__, 'vllm_plugin_zero.'):\n"
+        "    if module.name.split('.')[1] != ('cuda' if platform.is_cpu() else 'cpu'):\n"
+        "        importlib.import_module(module.name)\n"
+        "assert 'vllm_plugin_zero.serving.admission' in sys.modules\n"
         "assert not hijack.list_hijacks()\n"
     )
     assert result.returncode == 0, result.stdout

@@ -5,12 +5,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from importlib.metadata import entry_points, version
+from importlib.metadata import entry_points
 
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.upstream.releases import version_problem
 
-SUPPORTED_VLLM = "0.35"
 CUDA_PLATFORM = "vllm_plugin_zero.cuda.platform.ZeroCudaPlatform"
 CPU_PLATFORM = "vllm_plugin_zero.cpu.platform.ZeroCpuPlatform"
 
@@ -84,7 +84,8 @@ def activate() -> None:
         stop_sequences.apply()
         stream_status.apply()
     if ours:
-        from vllm_plugin_zero.serving import admission, open_streams
+        from vllm_plugin_zero.serving import admission
+        from vllm_plugin_zero.upstream import open_streams
 
         open_streams.apply()
         admission.apply()
@@ -122,17 +123,6 @@ def _prefer_fused_llama() -> None:
 
     ModelRegistry.register_model(
         "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
-    )
-
-
-def version_problem() -> str | None:
-    from vllm import __version__ as installed
-
-    if installed.split(".")[:2] == SUPPORTED_VLLM.split("."):
-        return None
-    return (
-        f"vllm-plugin-zero {version('vllm-plugin-zero')} supports vLLM "
-        f"{SUPPORTED_VLLM}.x, but vLLM {installed} is installed"
     )
 
 

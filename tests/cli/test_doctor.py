@@ -6,9 +6,11 @@ from unittest.mock import patch
 
 import pytest
 
-from vllm_plugin_zero.cli import contract, main
-
-SCHEDULER = "vllm.v1.core.sched.scheduler.Scheduler"
+from tests.upstream.test_contract import patch_release
+from vllm_plugin_zero.cli import main
+from vllm_plugin_zero.cli.doctor import Problem, _contract
+from vllm_plugin_zero.upstream import contract
+from vllm_plugin_zero.upstream.releases import installed_release
 
 
 def run(program, *arguments, **env):
@@ -23,9 +25,9 @@ def doctor(**env):
 def test_a_sound_installation():
     result = doctor(VLLM_ZERO_MAX_ROUNDS="8")
     assert result.returncode == 0, result.stdout + result.stderr
-    names = len(contract.load())
+    names = len(contract.entries())
     for line in (
-        "vllm 0.35",
+        f"vllm {installed_release()}",
         "VLLM_ZERO_MAX_ROUNDS=8",
         "VLLM_ZERO_BURST_MS is unset",
         "Platform, because vLLM found",
@@ -47,7 +49,7 @@ def test_each_problem_is_named():
     ("flags", "status", "verdict"),
     [
         ("", 0, "would burst: "),
-        ("--enable-prompt-embeds", 0, "would take stock steps: prompt embeddings"),
+        ("--enable-prompt-embeds", 0, "would take stock steps: --enable-prompt-embeds"),
         ("--kv-cache-dtype fp8", 1, "would be refused: the KV cache dtype fp8 cannot"),
     ],
 )
@@ -65,39 +67,26 @@ def test_a_refusal_is_one_line_with_the_way_round(llama):
     assert result.stderr.rstrip().endswith("CPU platform. Leave that option out.")
 
 
-def test_the_contract_names_all_that_the_source_uses():
-    assert {*contract.used_names(), *contract.replaced_names()} == contract.load().keys()
-
-
 @pytest.mark.parametrize(
     "ending",
     [
-        "Speculator._prefill",
         "Speculator._copy_request_inputs",
-        "topk_topp_triton._TRITON_BUFFER_CACHE",
-        "Worker._make_model_runner",
-        "GPUModelRunner.capture_model",
-        "vllm.platforms.cuda.CudaPlatform",
-        "Request.num_output_placeholders",
-        "Request.num_stale_output_tokens",
+        "Speculator._fused_multi_step_decode",
+        "topk_topp_triton.reset_buffer_cache",
+        "Scheduler._update_after_schedule",
+        "Scheduler._preempt_request",
         "StructuredOutputManager._get_constraint_bounds",
+        "QwenGatedDeltaNetAttention.__init__",
         "sample.penalties._penalties_kernel",
     ],
 )
-def test_it_has_the_fragile_names(ending):
-    assert any(name.endswith(ending) for name in contract.load())
+def test_the_contract_has_the_fragile_names(ending):
+    assert any(str(entry).endswith(ending) for entry in contract.entries())
 
 
-@pytest.mark.parametrize(
-    ("name", "parameters", "complaint"),
-    [
-        ("vllm.v1.gone.Thing", "", "is missing"),
-        (f"{SCHEDULER}.gone", "", "is missing"),
-        (f"{SCHEDULER}.add_request", "(self)", "takes (self, request), not (self)"),
-        ("vllm.platforms.cuda.Gone", "", "is missing"),
-        ("vllm.v1.worker.gpu.sample.min_p.apply_min_p", "source 0", "has changed"),
-    ],
-)
-def test_a_change_in_vllm_is_reported(name, parameters, complaint):
-    [line] = contract.mismatches({name: parameters, f"{SCHEDULER}.running": ""})
-    assert line.startswith(f"{name} {complaint}")
+@pytest.mark.parametrize("old", ["def _min_p_kernel", "tl.log"], ids=["gone", "changed"])
+def test_a_change_in_vllm_is_reported(tmp_path, old):
+    with patch_release(tmp_path, "v1.worker.gpu.sample.min_p", old, f"{old}2"):
+        _, problem = _contract()
+    assert isinstance(problem, Problem)
+    assert problem.endswith("._min_p_kernel has changed, so the CPU refuses any model")

@@ -9,10 +9,10 @@ import torch
 import transformers
 from vllm.distributed import destroy_model_parallel
 
-from benchmarks.server import serve
 from tests.cpu.checkpoints import save_compressed, save_fp8, save_grouped
-from tests.engines import FORK, Engine, greedy
+from tests.engines import Engine, greedy
 from tests.families.shapes import FAMILIES
+from tests.forks import serve
 from tests.models import random_prompts, save_model
 from vllm_plugin_zero.cli.verdict import judge
 
@@ -124,7 +124,7 @@ def test_tensor_parallelism(base, tmp_path):
     """Each rank rounds its own shard, so a near-tie may fall otherwise than on one."""
     flags = "--quantization zero_int8 --dtype float32 --tensor-parallel-size 2"
     with serve(
-        base, tmp_path, *flags.split(), "--gpu-memory-utilization", "0.2", **FORK
+        base, tmp_path, *flags.split(), "--gpu-memory-utilization", "0.2"
     ) as server:
         answers = server.greedy(PROMPTS, 12)
         assert server.stats()["burst_tokens"] > 0

@@ -38,9 +38,9 @@ def pair(suffix):
 
 def comparing(engine, compared):
     """Make every launch of a stand-in kernel run vLLM's too, and compare memory."""
-    from vllm_plugin_zero.cpu.stand_ins.adapter import _TritonLauncher
+    from vllm_plugin_zero.cpu.stand_ins.adapter import TritonLauncher
 
-    launch_ours, tables = _TritonLauncher.__getitem__, engine.runner.block_tables
+    launch_ours, tables = TritonLauncher.__getitem__, engine.runner.block_tables
     # Some kernels reach these through arrays of addresses.
     indirect = [*(table.gpu for table in tables.block_tables), *tables.input_block_tables]
 
@@ -67,7 +67,7 @@ def comparing(engine, compared):
 
         return launch
 
-    return patch.object(_TritonLauncher, "__getitem__", both)
+    return patch.object(TritonLauncher, "__getitem__", both)
 
 
 @pytest.mark.parametrize(
@@ -237,3 +237,36 @@ def test_ties_are_cut_by_token_id():
     )
     kept = truncate(logits.clone(), None, torch.tensor([0.4])).isfinite()
     assert kept[0].tolist() == [False, True, True, False, False, False]
+
+
+def test_an_uninitialised_token_count_is_not_read(stock):
+    """From 0.36 on, the sampler leaves it to a kernel to write that it drew one token."""
+    new_empty = torch.Tensor.new_empty
+
+    def dirty(tensor, *args, **kwargs):
+        return new_empty(tensor, *args, **kwargs).fill_(0)
+
+    expected = stock.generate(PROMPTS, greedy(5))
+    with patch.object(torch.Tensor, "new_empty", dirty):
+        front = stock.llm.llm_engine
+        front.add_request("0", {"prompt_token_ids": PROMPTS[0]}, greedy(5))
+        outputs = [output for _ in range(9) for output in front.step()]
+        front.abort_request(["0"])
+    assert [list(o.outputs[0].token_ids) for o in outputs][-1:] == [expected[0].tokens]
+
+
+def test_ids_beyond_the_drafts_vocabulary_can_be_drawn(batch):
+    logits = torch.zeros(24, 200)
+    logits[:, 199] = 30
+    drafts = SimpleNamespace(values=torch.zeros(12, 1, 150), row_mapping=None)
+    layout = (
+        torch.full((24,), 5, dtype=torch.int32),
+        torch.arange(0, 25, 2, dtype=torch.int32),
+        torch.arange(24),
+        batch.rows,
+        batch.rows.repeat_interleave(2),
+        torch.arange(24, dtype=torch.int32) % 2,
+    )
+    _, verify = pair(".rejection_sample")
+    tokens, counts = verify(logits, drafts, *layout, batch.temperature, batch.seeds, 1)
+    assert (tokens[:, 0].tolist(), counts.tolist()) == ([199] * 12, [1] * 12)

@@ -1,5 +1,8 @@
 """The CUDA path with other attention backends, with each drafter, and as a server."""
 
+import weakref
+from unittest.mock import patch
+
 import pytest
 
 from benchmarks.server import serve
@@ -11,8 +14,8 @@ from tests.cuda.engines import (
     cuda_engine,
     small_share,
 )
-from tests.e2e.test_speculation import speculation
-from tests.engines import MAX_MODEL_LEN, greedy
+from tests.e2e.test_speculation import COOLER_DRAFTS, speculation
+from tests.engines import MAX_MODEL_LEN, greedy, needs_draft_temperature
 
 pytestmark = pytest.mark.gpu
 K = 2
@@ -45,8 +48,7 @@ def test_each_drafter(tmp_path, name):
     with cuda_engine(target, speculative_config=config, **options) as engine:
         with engine.bursts_of(3, K):
             assert_bursts_equal_stock_steps(engine, greedy(24), prompts)
-            assert engine.stats["proposed"] > 0
-            assert engine.stats["accepted"] > 0 or name == "eagle3"
+            assert 0 < engine.stats["accepted"] <= engine.stats["proposed"]
             if config["method"] not in ("ngram", "suffix"):  # Their filler differs.
                 seeded = greedy(8, temperature=0.7, top_k=20, seed=1)
                 assert_bursts_equal_stock_steps(engine, seeded, prompts)
@@ -55,6 +57,46 @@ def test_each_drafter(tmp_path, name):
                 [answer] = engine.generate(prompts[:1], greedy(10))
             assert engine.stats["burst_tokens"] == 9
             assert max(models.transformers_gaps(target, prompts[0], answer.tokens)) < 0.3
+
+
+@needs_draft_temperature
+def test_drafts_at_a_temperature_of_their_own(tmp_path):
+    target, config = speculation("near-copy", tmp_path)
+    config |= {"num_speculative_tokens": K} | COOLER_DRAFTS
+    with cuda_engine(target, speculative_config=config, **UNCOMPILED) as engine:
+        assert_bursts_equal_stock_steps(engine, greedy(16, temperature=1.5, seed=1))
+        assert 0 < engine.stats["accepted"] < engine.stats["proposed"]
+
+
+def test_a_larger_stock_batch_frees_nothing_that_a_round_writes(llama):
+    """vLLM's top-k kernel replaces its scratch buffers when it needs larger ones."""
+    from vllm.v1.sample.ops import topk_topp_triton
+
+    from vllm_plugin_zero.cuda.worker import ZeroCudaRunner
+    from vllm_plugin_zero.upstream.sampler import top_k_scratch
+
+    graphs = {"decode_cudagraph_capture_request_sizes": [1]}
+    options = UNCOMPILED | {
+        "compilation_config": UNCOMPILED["compilation_config"] | graphs
+    }
+    params = greedy(4, temperature=1, top_k=5, top_p=0.9, seed=1)
+    start, recorded = ZeroCudaRunner.start_executor, []
+
+    def start_without_scratch(runner, *args):
+        topk_topp_triton.reset_buffer_cache()  # Start-up has sized it generously.
+        start(runner, *args)
+        recorded.extend((weakref.ref(t), t.data_ptr()) for t in top_k_scratch())
+
+    with (
+        patch.object(ZeroCudaRunner, "start_executor", start_without_scratch),
+        cuda_engine(llama, **options) as engine,
+    ):
+        expected = engine.generate(PROMPTS, params)
+        assert "batch too large" in engine.stats["fallbacks"]
+        assert {at for _, at in recorded} - {t.data_ptr() for t in top_k_scratch()}
+        assert all(tensor() is not None for tensor, _ in recorded)
+        assert engine.generate(PROMPTS[:1], params) == expected[:1]
+        assert engine.stats["burst_tokens"] == 3
 
 
 def test_vllm_serve_answers_in_bursts(llama, tmp_path):

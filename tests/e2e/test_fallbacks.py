@@ -37,10 +37,10 @@ def assert_runs_stock_steps(caplog, stock, engine, reason):
     ("reason", "options"),
     [
         (
-            "custom scheduler",
+            "--scheduler-cls",
             {"scheduler_cls": "vllm.v1.core.sched.async_scheduler.AsyncScheduler"},
         ),
-        ("prompt embeddings", {"enable_prompt_embeds": True}),
+        ("--enable-prompt-embeds", {"enable_prompt_embeds": True}),
     ],
 )
 def test_an_engine_that_cannot_burst_says_why(llama, stock, zero_log, reason, options):

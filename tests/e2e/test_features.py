@@ -10,11 +10,11 @@ import torch
 from vllm.platforms import current_platform
 from vllm.ray.ray_env import get_env_vars_to_copy
 
-from benchmarks.server import serve
 from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
-from tests.engines import FORK, Engine, greedy
+from tests.engines import Engine, greedy
+from tests.forks import serve
 from tests.structures import REGEX, structured
 from vllm_plugin_zero.config import SWITCH_VARIABLES
 
@@ -144,10 +144,8 @@ def kv_connector(llama, folder):
 
 ENGINES = {
     "Tensor parallelism": served("--tensor-parallel-size", "2"),
-    "Data parallelism": served(
-        "--data-parallel-size", "2", "--api-server-count", "1", **FORK
-    ),
-    "Pipeline parallelism": served("--pipeline-parallel-size", "2", **FORK),
+    "Data parallelism": served("--data-parallel-size", "2", "--api-server-count", "1"),
+    "Pipeline parallelism": served("--pipeline-parallel-size", "2"),
     "Ray executor": ray,
     "Sleep mode": sleep,
     "Quantisation": lambda llama, folder: off_and_on(

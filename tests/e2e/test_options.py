@@ -2,6 +2,7 @@
 
 import os
 import random
+from contextlib import nullcontext
 
 import pytest
 from vllm.sampling_params import RequestOutputKind
@@ -11,7 +12,7 @@ from tests.e2e.options import OPTIONS, SAMPLED, assert_same_output, random_reque
 from tests.engines import Answer, Engine, greedy
 from tests.structures import validate_finished
 
-# For each of the four set-ups below.
+# For each of the set-ups below.
 REQUESTS = int(os.environ.get("DIFFERENTIAL_REQUESTS", 240)) // 4
 
 
@@ -85,7 +86,9 @@ def arrive_at_random(engine, requests, rng):
 
 
 @pytest.mark.timeout(600 + REQUESTS)
-@pytest.mark.parametrize("setup", ["roomy", "cramped", "ngram", "cramped draft_model"])
+@pytest.mark.parametrize(
+    "setup", ["roomy", "cramped", "ngram", "cramped draft_model", "timed", "timed ngram"]
+)
 def test_random_mixes(llama, stock, tmp_path, setup):
     rng, options, names = random.Random(setup), {}, list(OPTIONS)
     if "cramped" in setup:
@@ -99,6 +102,9 @@ def test_random_mixes(llama, stock, tmp_path, setup):
         options["speculative_config"] = speculation | {"num_speculative_tokens": 3}
         # A seed's tokens depend on the drafts, so only greedy output equals plain.
         names = [name for name in names if name not in SAMPLED]
+
+    if timed := "timed" in setup:  # The clock decides each burst, as it does for users.
+        options["env"] = {"VLLM_ZERO_BURST_MS": ""}
 
     validated = 0
     with Engine(llama, disable_log_stats=False, **options) as zero:
@@ -114,7 +120,8 @@ def test_random_mixes(llama, stock, tmp_path, setup):
                 if speculating and len(prompt) == 1:
                     params.prompt_logprobs = None
             drafts = rng.choice([3, 3, 1, 0]) if speculating else None
-            with zero.bursts_of(rng.choice([1, 2, 3, 8, 16]), drafts):
+            rounds = rng.choice([1, 2, 3, 8, 16])
+            with nullcontext() if timed else zero.bursts_of(rounds, drafts):
                 ours = arrive_at_random(zero, requests, rng)
             theirs = stock.outputs(*zip(*requests, strict=True))
             for a, b, request in zip(ours, theirs, requests, strict=True):
@@ -125,5 +132,7 @@ def test_random_mixes(llama, stock, tmp_path, setup):
         assert stats["burst_tokens"] > 3 * REQUESTS
         assert (stats["accepted"] > 0) == speculating
         assert validated > 0
+        assert (zero.scheduler.switches.burst_ms > 0) == timed
+        assert stats["rounds"] > stats["bursts"]
         metrics = {m.name: getattr(m, "value", 0) for m in zero.llm.get_metrics()}
         assert (metrics["vllm:num_preemptions"] > 0) == ("cramped" in setup)

@@ -1,6 +1,5 @@
 """At start-up a wrong round is caught, and a right one leaves no trace."""
 
-import multiprocessing
 import os
 from contextlib import nullcontext
 from unittest.mock import patch
@@ -13,6 +12,7 @@ from vllm.distributed import get_tensor_model_parallel_rank
 from tests import faults
 from tests.e2e.test_fallbacks import PROMPTS, assert_runs_stock_steps
 from tests.engines import Engine, greedy
+from tests.forks import CONTEXT
 from vllm_plugin_zero.engine import runner
 
 
@@ -83,10 +83,9 @@ def serve_with_a_fault_on_rank_1(model, fault, results):
 
 @pytest.mark.cpu
 def test_ranks_agree_on_a_failure(llama, stock):
-    context = multiprocessing.get_context("spawn")
-    results = context.Queue()
+    results = CONTEXT.Queue()
     arguments = llama, faults.host_read, results
-    process = context.Process(target=serve_with_a_fault_on_rank_1, args=arguments)
+    process = CONTEXT.Process(target=serve_with_a_fault_on_rank_1, args=arguments)
     process.start()
     try:
         tokens, stats = results.get(timeout=300)

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from benchmarks.server import serve
-from tests.engines import FORK, Engine, greedy
+from tests.engines import Engine, greedy
+from tests.forks import serve
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "Name the capital of France in one sentence."}]
@@ -178,7 +178,7 @@ def test_the_log(server):
 def test_vllms_speculation_metrics_are_fed_round_by_round(llama, tmp_path):
     config = {"method": "draft_model", "model": llama, "num_speculative_tokens": 3}
     arguments = "--speculative-config", json.dumps(config)
-    with serve(llama, tmp_path, *arguments, VLLM_ZERO_BURST_MS="0", **FORK) as server:
+    with serve(llama, tmp_path, *arguments, VLLM_ZERO_BURST_MS="0") as server:
         # A seed keeps the speculation length fixed, and top-k 1 the answer greedy.
         reply = server.client.completions.create(
             model=llama,

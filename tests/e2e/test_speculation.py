@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests import models
 from tests.e2e import traffic
-from tests.engines import MAX_MODEL_LEN, Engine, greedy
+from tests.engines import MAX_MODEL_LEN, Engine, greedy, needs_draft_temperature
 from tests.models import random_prompts
 
 K = 4
@@ -27,6 +27,7 @@ DRAFTERS = {
     "eagle3": (0.001, 0.95),
     "mtp": (0.01, 0.95),
 }
+COOLER_DRAFTS = {"draft_sample_method": "probabilistic", "draft_temperature_scale": 0.3}
 
 
 def speculation(name, folder):
@@ -251,6 +252,14 @@ def test_per_request_figures_equal_those_of_stock_steps(tmp_path):
     assert sum(ours.per_step_accepted) == trio.zero.stats["accepted"] > 0
 
 
+@needs_draft_temperature
+def test_rounds_draft_and_verify_at_the_drafts_own_temperature(tmp_path):
+    with Trio("near-copy", tmp_path, COOLER_DRAFTS) as trio:
+        params = greedy(40, temperature=1.5, seed=1)
+        assert trio.zero.generate(PROMPTS, params) == trio.stock.generate(PROMPTS, params)
+        assert 0 < trio.zero.stats["accepted"] < trio.zero.stats["proposed"]
+
+
 def test_a_verifier_that_rounds_lack_runs_stock_steps(llama, stock):
     config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     config["rejection_sample_method"] = "block"
@@ -258,4 +267,6 @@ def test_a_verifier_that_rounds_lack_runs_stock_steps(llama, stock):
         assert zero.generate(PROMPTS[:2], greedy(5)) == stock.generate(
             PROMPTS[:2], greedy(5)
         )
-    assert set(zero.stats["fallbacks"]) == {"block rejection sampling"}
+    assert set(zero.stats["fallbacks"]) == {
+        "--speculative-config.rejection_sample_method"
+    }

@@ -11,8 +11,9 @@ from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from benchmarks.server import serve
-from tests.engines import FORK, greedy
+from benchmarks.server import run_vllm
+from tests.engines import greedy
+from tests.forks import serve
 from tests.models import random_prompts, save_model
 
 LONG = 8000
@@ -27,7 +28,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
-    with serve(model, folder, "--dtype", "float32", **FORK) as running:
+    with serve(model, folder, "--dtype", "float32") as running:
         yield running
 
 
@@ -108,7 +109,7 @@ def assert_nothing_survives(server, send):
 
 
 def test_ctrl_c_leaves_no_process(model, tmp_path):
-    with serve(model, tmp_path) as server:
+    with serve(model, tmp_path, launch=run_vllm) as server:
         assert_nothing_survives(server, lambda pid: os.killpg(pid, signal.SIGINT))
 
 

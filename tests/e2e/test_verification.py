@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from tests import models
-from tests.engines import Engine, greedy
+from tests.engines import Engine, greedy, needs_draft_temperature
 from vllm_plugin_zero.stages import sample
 
 PROMPT, TEMPERATURE, TOP_K, SEEDS = [11, 23, 42], 0.8, 3, 4000
@@ -43,13 +43,15 @@ def draft(tmp_path_factory):
     return models.save_model(tmp_path_factory.mktemp("draft"), "llama", noise=0.015)
 
 
-def p_value(llama, draft, expected, method):
+def p_value(llama, draft, expected, method, **more):
     config = {"model": draft, "num_speculative_tokens": 2, "draft_sample_method": method}
     params = [
         greedy(LENGTH, temperature=TEMPERATURE, top_k=TOP_K, seed=seed)
         for seed in range(SEEDS)
     ]
-    with Engine(llama, speculative_config=config | {"method": "draft_model"}) as zero:
+    with Engine(
+        llama, speculative_config=config | {"method": "draft_model"} | more
+    ) as zero:
         seen = Counter()
         # A waiting request would turn most steps into stock steps.
         for first in range(0, SEEDS, 16):
@@ -68,6 +70,15 @@ def p_value(llama, draft, expected, method):
 @pytest.mark.parametrize("method", ["greedy", "probabilistic"])
 def test_the_distribution_is_the_targets(llama, draft, expected, method):
     p, impossible = p_value(llama, draft, expected, method)
+    assert p > 0.001
+    assert not impossible
+
+
+@needs_draft_temperature
+def test_so_it_is_with_a_draft_temperature(llama, draft, expected):
+    """A stock step makes the first drafts, and a round verifies them."""
+    scale = {"draft_temperature_scale": 0.3}
+    p, impossible = p_value(llama, draft, expected, "probabilistic", **scale)
     assert p > 0.001
     assert not impossible
 

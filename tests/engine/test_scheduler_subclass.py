@@ -1,7 +1,7 @@
 import pytest
 
-from benchmarks.server import serve
-from tests.engines import FORK, Engine, greedy
+from tests.engines import Engine, greedy
+from tests.forks import serve
 from tests.models import random_prompts
 from vllm_plugin_zero.engine.scheduler import ZeroScheduler
 
@@ -27,6 +27,6 @@ def test_a_subclass_bursts(llama, stock, is_async):
 def test_a_subclass_serves_and_exports_our_series(llama, stock, tmp_path):
     flags = "--dtype", "float32", "--scheduler-cls", f"{__name__}.Counting"
     expected = [answer.tokens for answer in stock.generate(PROMPTS, greedy(20))]
-    with serve(llama, tmp_path, *flags, PYTHONPATH=".", **FORK) as server:
+    with serve(llama, tmp_path, *flags) as server:
         assert server.greedy(PROMPTS, 20) == expected
         assert server.metric("vllm:zero_bursts_total") > 0

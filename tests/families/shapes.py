@@ -137,7 +137,7 @@ FAMILIES = {
     "Mixtral": _text("mixtral", num_local_experts=4, **_EXPERTS),
     "Qwen3-MoE": _text("qwen3_moe", num_experts=8, moe_intermediate_size=128, **_EXPERTS),
     "gpt-oss": _text("gpt_oss", num_local_experts=4, **_EXPERTS | _WINDOWS),
-    "Qwen3.5": _text("qwen3_5_text", **_DELTA),
+    "Qwen3.5": _text("qwen3_5_text", max_position_embeddings=1024, **_DELTA),
     "LFM2": _text(
         "lfm2",
         layer_types=["conv", "full_attention"],

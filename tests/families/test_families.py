@@ -13,6 +13,7 @@ from vllm.platforms import current_platform
 
 from tests import mock_gpu
 from tests.cuda.engines import UNCOMPILED, assert_bursts_equal_stock_steps, cuda_engine
+from tests.e2e.options import assert_same_output
 from tests.engines import Engine, greedy
 from tests.families.shapes import FAMILIES, HYBRIDS, IMAGES
 from tests.models import random_prompts, transformers_greedy
@@ -73,6 +74,25 @@ def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
             assert [answer.tokens for answer in answers] == expected
         if family in HYBRIDS:
             check_states(zero, model)
+
+
+@pytest.mark.cpu
+def test_a_prefix_hit_in_bfloat16_starts_from_the_right_state(tmp_path):
+    """In that dtype alone, vLLM 0.36 expects the layer to save a state in mid-prefill."""
+    model = FAMILIES["Qwen3.5"](tmp_path)
+    options = {
+        "dtype": "bfloat16",
+        "max_model_len": 1024,
+        "kv_cache_memory_bytes": 1 << 25,
+    }
+    destroy_model_parallel()
+    with Engine(model, **options) as zero:
+        size = zero.runner.cache_config.mamba_block_size
+        prompts, params = random_prompts([size + 2]), greedy(8, logprobs=3)
+        [first], [again] = (zero.outputs(prompts, params) for _ in range(2))
+        assert zero.stats["burst_tokens"] == 7
+    assert (first.num_cached_tokens, again.num_cached_tokens) == (0, size)
+    assert_same_output(again, first, "a prefix hit")
 
 
 def check_states(zero, model):

@@ -12,13 +12,14 @@ from vllm.platforms import current_platform
 
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import Engine, greedy
-from tests.models import random_prompts, transformers_greedy
+from tests.models import random_prompts, transformers_gaps
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
 start = partial(cuda_engine, **UNCOMPILED) if CUDA else Engine
 PROMPTS = random_prompts([4, 9, 6])
 RANK, TOKENS = 8, 12
+NEAR_TIE = 0.3 if CUDA else 0  # LoRA on CUDA needs 16 bits.
 TARGETS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
 
 
@@ -84,6 +85,6 @@ def test_mixed_batches_while_adapters_are_loaded_evicted_and_replaced(
         with engine.stock_steps():
             assert answers(engine, adapters) == ours
         for prompt, seed, tokens in zip(PROMPTS, seeds, ours, strict=True):
-            expected = transformers_greedy(merged.get(seed, llama), prompt, TOKENS)
-            assert CUDA or tokens == expected, seeds
+            gaps = transformers_gaps(merged.get(seed, llama), prompt, tokens)
+            assert max(gaps) <= NEAR_TIE, seeds
     assert seen[0] == seen[-1] != seen[1]

@@ -8,8 +8,8 @@ import torch
 import transformers
 from PIL import Image
 
-from benchmarks.server import serve
-from tests.engines import FORK, Engine
+from tests.engines import Engine
+from tests.forks import serve
 
 pytestmark = pytest.mark.cpu
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
@@ -52,7 +52,7 @@ def test_smolvlm_describes_an_image_through_the_server(tmp_path):
     ]
     # One tile in place of seventeen. benchmarks/encoders.py times the default.
     flags = "--mm-processor-kwargs", '{"do_image_splitting": false}'
-    with serve(VISION, tmp_path, *flags, **FORK) as server:
+    with serve(VISION, tmp_path, *flags) as server:
         reply = server.client.chat.completions.create(
             model=VISION,
             messages=[{"role": "user", "content": content}],

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+from importlib.metadata import version
 from pathlib import Path
 
 from tests.mock_gpu import HOME, TIMED
@@ -17,7 +18,7 @@ def environment(home, timed):
     def prepend(name, *paths):
         return os.pathsep.join(filter(None, [*map(str, paths), os.environ.get(name)]))
 
-    caches = home / ("timed" if timed else "computing")
+    caches = home / version("vllm") / ("timed" if timed else "computing")
     env = os.environ | {
         HOME: str(home),
         "LD_PRELOAD": prepend("LD_PRELOAD", library),

@@ -9,6 +9,7 @@ from triton.runtime.autotuner import Autotuner
 from vllm.compilation.backends import VllmBackend
 from vllm.compilation.wrapper import TorchCompileWithNoGuardsWrapper
 from vllm.distributed.device_communicators import cuda_wrapper
+from vllm.v1.sample.ops import topk_topp_triton
 
 from tests.mock_gpu import native
 
@@ -34,5 +35,7 @@ def install():
     Autotuner.prune_configs = lambda tuner, kwargs: prune(tuner, kwargs)[:1]
     Autotuner._bench = lambda *args, **kwargs: [1.0] * 3
     torch.backends.cudnn.enabled = False  # It has a CUDA runtime of its own inside.
+    # Its programs wait for each other, and the mock runs them one after another.
+    topk_topp_triton.capacity = lambda key, args: 1
     # Sleep mode opens NVIDIA's cudart by its path.
     cuda_wrapper.find_loaded_library = lambda name: native.library._name

@@ -8,6 +8,7 @@ from tests.engines import greedy
 from tests.models import random_prompts
 from vllm_plugin_zero.stages.allowlist import OUTSIDE_ROUNDS, unclaimed_fields
 from vllm_plugin_zero.stages.pipeline import STAGES, supersets
+from vllm_plugin_zero.upstream.names import DERIVED_FIELDS
 
 PROMPTS = random_prompts([4, 9])
 
@@ -21,6 +22,7 @@ class LaterParams(SamplingParams):
 
 def test_each_field_of_sampling_params_has_one_owner():
     claimed = [*OUTSIDE_ROUNDS, *(name for stage in STAGES for name in stage.fields)]
+    claimed += DERIVED_FIELDS
     unclaimed = ["trace_decode_token_ids"]
     assert sorted(claimed + unclaimed) == sorted(SamplingParams.__struct_fields__)
     assert list(unclaimed_fields(SamplingParams)) == unclaimed

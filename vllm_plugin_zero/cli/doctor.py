@@ -9,9 +9,10 @@ from importlib.metadata import entry_points, version
 from typing import Any
 
 from vllm_plugin_zero import startup
-from vllm_plugin_zero.cli import contract, verdict
+from vllm_plugin_zero.cli import verdict
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
 from vllm_plugin_zero.hijack import list_hijacks
+from vllm_plugin_zero.upstream.releases import version_problem
 
 
 class Problem(str):
@@ -22,7 +23,7 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="check the installation",
-        description="Checks versions, platform, switches, patches and the vLLM names "
+        description="Checks versions, platform, switches, patches and the code of vLLM's "
         "that the plugin relies on. Exits with 1 on a problem. With a model, it says "
         "instead whether that would burst; further flags go to vLLM.",
         allow_abbrev=False,
@@ -42,8 +43,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         ("Switches", _switches),
         ("Platform", _platform),
         ("Other platform plugins", _rivals),
-        # Before any patch changes what vLLM's names stand for.
-        ("vLLM's names and signatures", _contract),
+        ("The code of vLLM's that the plugin relies on", _contract),
         ("Patches", _patches),
     ):
         lines: list[str] = []
@@ -72,7 +72,7 @@ def _versions() -> Iterator[str]:
     yield f"Python {platform.python_version()}"
     for name in ("vllm-plugin-zero", "vllm", "torch", "triton", "transformers", "numba"):
         yield f"{name} {version(name)}"
-    if (problem := startup.version_problem()) is not None:
+    if (problem := version_problem()) is not None:
         yield Problem(problem)
 
 
@@ -109,10 +109,16 @@ def _rivals() -> Iterator[str]:
 
 
 def _contract() -> Iterator[str]:
-    expected = contract.load()
-    problems = [Problem(line) for line in contract.mismatches(expected)]
-    yield f"{len(expected) - len(problems)} of {len(expected)} match"
-    yield from problems
+    from vllm_plugin_zero.upstream import contract
+
+    changed, total = (
+        contract.changed("rounds") + contract.changed("cpu"),
+        len(contract.entries()),
+    )
+    yield f"{total - len(changed)} of {total} match"
+    for entry in changed:
+        outcome = "stock steps for" if entry.part == "rounds" else "the CPU refuses"
+        yield Problem(f"{entry} has changed, so {outcome} {entry.feature}")
 
 
 def _patches() -> Iterator[str]:

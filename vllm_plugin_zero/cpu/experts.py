@@ -5,7 +5,6 @@ from functools import cache, partial
 from typing import Any
 
 import torch
-from vllm import _custom_ops
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as stock
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
 
@@ -19,6 +18,7 @@ from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.kernels.pointwise import gelu_tanh, silu_and_mul
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.upstream.layers import custom_ops
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": silu_and_mul,
@@ -64,7 +64,7 @@ def install() -> None:
     stock.UnquantizedFusedMoEMethod.register_oot(CpuExperts)
     reason = "the PyPI wheel lacks vLLM's C++ kernels for experts"
     apply_hijack(stock, "select_unquantized_moe_backend", _no_backend, reason=reason)
-    apply_hijack(_custom_ops, "topk_softmax", _topk_softmax, reason=reason)
+    apply_hijack(custom_ops, "topk_softmax", _topk_softmax, reason=reason)
 
 
 def _no_backend(moe_config: object) -> tuple[UnquantizedMoeBackend, None]:

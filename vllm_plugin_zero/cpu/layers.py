@@ -25,6 +25,7 @@ from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend_within
 from vllm_plugin_zero.cpu.patches import linear, norm, rotary
 from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.upstream import names
 
 
 class CpuSiluAndMul(SiluAndMul):
@@ -138,7 +139,7 @@ def install() -> None:
     Conv3dLayer.register_oot(CpuConv3d)
     apply_hijack(
         activation,
-        "_get_gelu_pytorch_tanh",
+        names.GELU_TANH_FACTORY,
         _gelu_tanh_layer,
         reason="on x86 it gives torch's layer, which runs on one thread",
     )

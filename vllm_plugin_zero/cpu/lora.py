@@ -4,22 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.kernels.lora import adapt
+from vllm_plugin_zero.upstream.layers import BasePunicaWrapper
 
 Tensors = Sequence[torch.Tensor]
 
 
-class CpuPunicaWrapper(PunicaWrapperCPU):
+class CpuPunicaWrapper(BasePunicaWrapper):
     """It reads each token's adapter from memory, so that one recording serves all."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._token_lora_indices.fill_(-1)
-        self._sampler_indices.fill_(-1)
-        self._embeddings_indices.zero_()
+        self.select_no_adapter()
 
     def add_shrink(
         self,
@@ -30,7 +28,7 @@ class CpuPunicaWrapper(PunicaWrapperCPU):
         **kwargs: Any,
     ) -> None:
         for out, weights in zip(y, lora_a_stacked, strict=True):
-            adapt(out, as_rows(x), weights, self._token_lora_indices, True, scale)
+            adapt(out, as_rows(x), weights, self.slots_by_token, True, scale)
 
     def add_expand(
         self,
@@ -44,7 +42,7 @@ class CpuPunicaWrapper(PunicaWrapperCPU):
     ) -> None:
         outs = y.view(-1, y.shape[-1])[:, offset_start:]
         for reduced, weights, width in zip(x, lora_b_stacked, output_slices, strict=True):
-            adapt(outs[:, :width], reduced, weights, self._token_lora_indices, add_inputs)
+            adapt(outs[:, :width], reduced, weights, self.slots_by_token, add_inputs)
             outs = outs[:, width:]
 
     def add_lora_embedding(
@@ -55,7 +53,7 @@ class CpuPunicaWrapper(PunicaWrapperCPU):
         add_inputs: bool = True,
         **kwargs: Any,
     ) -> None:
-        adapt(y, x, lora_b_stacked, self._token_lora_indices, add_inputs)
+        adapt(y, x, lora_b_stacked, self.slots_by_token, add_inputs)
 
     def add_lora_linear(
         self,
@@ -71,7 +69,7 @@ class CpuPunicaWrapper(PunicaWrapperCPU):
         for a, b, width in zip(
             lora_a_stacked, lora_b_stacked, output_slices, strict=True
         ):
-            _add_both(outs[:, :width], x, a, b, self._token_lora_indices, scale)
+            _add_both(outs[:, :width], x, a, b, self.slots_by_token, scale)
             outs = outs[:, width:]
 
     def add_lora_logits(
@@ -84,7 +82,7 @@ class CpuPunicaWrapper(PunicaWrapperCPU):
         **kwargs: Any,
     ) -> None:
         out = y.view(-1, y.shape[-1])
-        _add_both(out, x, lora_a_stacked, lora_b_stacked, self._sampler_indices, scale)
+        _add_both(out, x, lora_a_stacked, lora_b_stacked, self.slots_by_logit, scale)
 
 
 def _add_both(

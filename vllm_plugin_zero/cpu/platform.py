@@ -41,7 +41,7 @@ class ZeroCpuPlatform(CpuPlatform):
         from vllm.config import CompilationMode, CUDAGraphMode
 
         compilation = vllm_config.compilation_config
-        if compilation.mode not in (None, CompilationMode.NONE):
+        if compilation.mode:  # Unset and 0 are both false.
             raise refusals.refusal("torch.compile", "Leave the compilation mode at 0.")
         compilation.mode = CompilationMode.NONE
         compilation.cudagraph_mode = CUDAGraphMode.NONE

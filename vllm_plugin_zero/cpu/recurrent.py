@@ -16,10 +16,6 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
-from vllm.v1.attention.backends.registry import (
-    MambaAttentionBackendEnum,
-    register_backend,
-)
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from vllm_plugin_zero.cpu.kernels.recurrent import (
@@ -28,7 +24,6 @@ from vllm_plugin_zero.cpu.kernels.recurrent import (
     convolve,
     delta_rule,
 )
-from vllm_plugin_zero.hijack import apply_hijack
 
 
 @dataclass
@@ -75,18 +70,6 @@ class CpuRecurrentBackend(AttentionBackend):
         return True
 
 
-@cache
-def install() -> None:
-    for kind in (
-        MambaAttentionBackendEnum.GDN_ATTN,
-        MambaAttentionBackendEnum.SHORT_CONV,
-    ):
-        register_backend(kind, is_mamba=True)(CpuRecurrentBackend)
-    reason = "it needs C++ kernels that the PyPI wheel lacks, and branches on the host"
-    apply_hijack(ShortConv, "forward", _short_convolution, reason=reason)
-    apply_hijack(QwenGatedDeltaNetAttention, "forward_cpu", _gated_delta, reason=reason)
-
-
 def _states(layer: Any) -> tuple[Sequences, torch.Tensor]:
     """The batch, and the layer's convolution state."""
     metadata, state = get_forward_context().attn_metadata[layer.prefix], layer.kv_cache[0]
@@ -98,38 +81,54 @@ def _states(layer: Any) -> tuple[Sequences, torch.Tensor]:
     return sequences, state.transpose(1, 2) if is_conv_state_dim_first() else state
 
 
-def _short_convolution(
-    self: ShortConv, hidden_states: torch.Tensor, output: torch.Tensor
-) -> None:
-    before, after, x = self.in_proj(hidden_states)[0].chunk(3, dim=-1)
-    (sequences, state), conv = _states(self), self.conv
-    mixed = convolve(x, conv.weight, conv.bias, state, sequences, False, before, after)
-    output.copy_(self.out_proj(mixed)[0])
+class _OnOurKernels:
+    """vLLM's layers need C++ kernels that the wheel lacks, and branch on the host."""
+
+    def get_attn_backend(self) -> type[AttentionBackend]:
+        return CpuRecurrentBackend
+
+    def get_cache_checkpoint_alignment(self) -> None:
+        """Ours save no state in mid-prefill, so the scheduler must end a chunk there."""
 
 
-def _gated_delta(
-    self: QwenGatedDeltaNetAttention, hidden_states: torch.Tensor
-) -> torch.Tensor:
-    qkvz, ba = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
-    if self.gqa_interleaved_layout:
-        *parts, gate, strength, step = self.fix_query_key_value_ordering(qkvz, ba)
-        qkv, gate = torch.cat([part.flatten(1) for part in parts], 1), gate.flatten(1)
-        strength, step = strength.contiguous(), step.contiguous()
-    else:
-        qkv, gate = qkvz.tensor_split([self.conv_dim // self.tp_size], dim=1)
-        strength, step = ba.chunk(2, dim=1)
-    (sequences, state), conv = _states(self), self.conv1d
-    qkv = convolve(qkv, conv.weight, conv.bias, state, sequences, silu=True)
-    layer = DeltaLayer(
-        log_decay=self.A_log,
-        step_bias=self.dt_bias,
-        norm_weight=self.norm.weight,
-        key_heads=self.num_k_heads // self.tp_size,
-        value_heads=self.num_v_heads // self.tp_size,
-        key_size=self.head_k_dim,
-        value_size=self.head_v_dim,
-        gates_by_silu=self.norm.activation != "sigmoid",
-    )
-    memory, epsilon = self.kv_cache[1], self.norm.eps
-    mixed = delta_rule(qkv, gate, strength, step, memory, sequences, layer, epsilon)
-    return self.out_proj(mixed)[0]
+class CpuShortConv(_OnOurKernels, ShortConv):
+    def forward(self, hidden_states: torch.Tensor, output: torch.Tensor) -> None:
+        before, after, x = self.in_proj(hidden_states)[0].chunk(3, dim=-1)
+        (sequences, state), conv = _states(self), self.conv
+        mixed = convolve(
+            x, conv.weight, conv.bias, state, sequences, False, before, after
+        )
+        output.copy_(self.out_proj(mixed)[0])
+
+
+class CpuGatedDelta(_OnOurKernels, QwenGatedDeltaNetAttention):
+    def forward_cpu(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        qkvz, ba = self.in_proj_qkvz(hidden_states)[0], self.in_proj_ba(hidden_states)[0]
+        if self.gqa_interleaved_layout:
+            *parts, gate, strength, step = self.fix_query_key_value_ordering(qkvz, ba)
+            qkv, gate = torch.cat([part.flatten(1) for part in parts], 1), gate.flatten(1)
+            strength, step = strength.contiguous(), step.contiguous()
+        else:
+            qkv, gate = qkvz.tensor_split([self.conv_dim // self.tp_size], dim=1)
+            strength, step = ba.chunk(2, dim=1)
+        (sequences, state), conv = _states(self), self.conv1d
+        qkv = convolve(qkv, conv.weight, conv.bias, state, sequences, silu=True)
+        layer = DeltaLayer(
+            log_decay=self.A_log,
+            step_bias=self.dt_bias,
+            norm_weight=self.norm.weight,
+            key_heads=self.num_k_heads // self.tp_size,
+            value_heads=self.num_v_heads // self.tp_size,
+            key_size=self.head_k_dim,
+            value_size=self.head_v_dim,
+            gates_by_silu=self.norm.activation != "sigmoid",
+        )
+        memory, epsilon = self.kv_cache[1], self.norm.eps
+        mixed = delta_rule(qkv, gate, strength, step, memory, sequences, layer, epsilon)
+        return self.out_proj(mixed)[0]
+
+
+@cache
+def install() -> None:
+    ShortConv.register_oot(CpuShortConv)
+    QwenGatedDeltaNetAttention.register_oot(CpuGatedDelta)

@@ -37,10 +37,17 @@ def _print_briefly(original: Callable[..., None], *exception: Any) -> None:
 
 def check(config: "VllmConfig") -> None:
     """Raise for all that can be told from the configuration."""
-    from vllm_plugin_zero.engine.setup import has_known_recurrence  # It imports vLLM.
+    # These import vLLM.
+    from vllm_plugin_zero.engine.setup import has_known_recurrence
+    from vllm_plugin_zero.upstream import contract
 
     if (model := config.model_config) is None:
         return
+    if entry := contract.breach("cpu", config):
+        raise refusal(
+            f"With this vLLM's changed {entry}, {entry.feature}",
+            "Upgrade the plugin, or install the first vLLM of this release.",
+        )
     parallel, cache, name = (
         config.parallel_config,
         config.cache_config,

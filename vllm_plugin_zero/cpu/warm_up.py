@@ -14,6 +14,7 @@ from vllm_plugin_zero.cpu.kernels.linear import compile_linear
 from vllm_plugin_zero.engine.made_up import decode_step, new_request, prefill_step
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
+from vllm_plugin_zero.upstream import names
 
 _REQUEST = "warm-up"
 _PROMPT_LEN = 2
@@ -61,8 +62,8 @@ def _sampling_params() -> list[SamplingParams]:
         logprob_token_ids=[1],
         thinking_token_budget=1,
         prompt_logprobs=1,
-        _bad_words_token_ids=[[1, 1]],
     )
+    setattr(everything, names.BAD_WORD_IDS, [[1, 1]])  # Needs no tokenizer.
     return [SamplingParams(temperature=0, logprob_token_ids=[1]), everything]
 
 

@@ -82,13 +82,12 @@ class ZeroCpuWorker(ZeroWorker):
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)
-        model = self.get_model()
-        self._sleep_mode_backend = CpuSleepBackend(
-            self._get_sleep_parameters(model).values(), self.model_runner.kv_caches
+        self.use_sleep_backend(
+            CpuSleepBackend(self.sleep_parameters(), self.model_runner.kv_caches)
         )
         if self.model_config.sleep_preserve_parameter_names:
             # Refuse a bad pattern now: `sleep` comes after requests have been aborted.
-            self._discardable_parameters(model)
+            self.discardable_storage()
 
     def compile_or_warm_up_model(self) -> CompilationTimes:
         with (
@@ -109,7 +108,7 @@ class ZeroCpuWorker(ZeroWorker):
         # vLLM's version fails if the machine's free memory falls meanwhile, which here
         # any other process can cause.
         model, process = self.get_model(), psutil.Process()
-        discardable = self._discardable_parameters(model) if level == 2 else set()
+        discardable = self.discardable_storage() if level == 2 else set()
         if loader := get_bound_model_loader(model):
             loader.on_sleep(level)
         self.synchronize_device()

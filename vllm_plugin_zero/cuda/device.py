@@ -12,10 +12,10 @@ from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import graph_capture
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
-from vllm.v1.sample.ops import topk_topp_triton
 
 from vllm_plugin_zero.executor.device import Graph, Replay, Timing, Wait
 from vllm_plugin_zero.executor.streams import CpuStream, zero_overhead_stream
+from vllm_plugin_zero.upstream.sampler import top_k_scratch
 
 
 class CudaDevice:
@@ -31,7 +31,7 @@ class CudaDevice:
         # its stream, by which some kernels key workspaces that are locked by now.
         self.graph_manager: Any = None
         self._last_end: torch.cuda.Event | None = None
-        self._borrowed: list[Any] = []
+        self._borrowed: dict[int, torch.Tensor] = {}
         # Launches the bursts in which the host waits for each round, so that the
         # engine's thread is free to hand out the tokens of the burst before.
         self._launcher = CpuStream(self.bind_thread) if threaded else None
@@ -64,11 +64,7 @@ class CudaDevice:
             function()
         # The graph holds the address of vLLM's top-k scratch, which vLLM frees when it
         # needs a larger one. Keep it alive.
-        self._borrowed += [
-            *topk_topp_triton._TRITON_BUFFER_CACHE.values(),
-            *topk_topp_triton._TRITON_TABLE_CACHE.values(),
-            *topk_topp_triton._TRITON_SPLIT_CACHE.values(),
-        ]
+        self._borrowed |= {id(tensor): tensor for tensor in top_k_scratch()}
         return lambda: graph.replay()
 
     def loop(

@@ -48,7 +48,7 @@ class ZeroCudaRunner(ZeroModelRunner):
 
 
 class ZeroCudaWorker(ZeroWorker):
-    def _make_model_runner(self) -> ZeroCudaRunner:
+    def make_model_runner(self) -> ZeroCudaRunner:
         device = CudaDevice(self.device, self.vllm_config, not is_zero_no_thread())
         device.use_dedicated_stream()  # Before the runner notes its main stream.
         return ZeroCudaRunner(self.vllm_config, device)

@@ -5,6 +5,9 @@ from functools import partial
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_plugin_zero.config import Switches
@@ -23,8 +26,8 @@ from vllm_plugin_zero.stages.attention import attention_blocker
 from vllm_plugin_zero.stages.drafters.choice import drafter_blocker, make_drafter
 from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
 
-# Logit bias, penalties and bad words.
-_BUILT_IN_LOGITS_PROCESSORS = 3
+# The logits processors that a stage serves.
+_SERVED = LogitBiasState, PenaltiesState, BadWordsState
 
 
 def model_blocker(runner: GPUModelRunner) -> str | None:
@@ -33,8 +36,9 @@ def model_blocker(runner: GPUModelRunner) -> str | None:
             type(runner.model_state) not in (DefaultModelState, MambaHybridModelState)
             or type(runner.sampler) is not Sampler
         ),
-        "custom logits processors": (
-            len(runner.sampler.logits_processors) > _BUILT_IN_LOGITS_PROCESSORS
+        "custom logits processors": any(
+            type(processor) not in _SERVED
+            for processor in runner.sampler.logits_processors
         ),
         "pruned video tokens": getattr(runner.model_state, "mm_pruner", None),
         "multimodal drafter": getattr(runner.speculator, "supports_mm_inputs", False),

@@ -4,12 +4,13 @@ from bisect import bisect_right
 
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+
+from vllm_plugin_zero.upstream.scheduler import BaseScheduler
 
 
 def reserve_rounds(
-    scheduler: Scheduler, step: SchedulerOutput, rounds: int, width: int
+    scheduler: BaseScheduler, step: SchedulerOutput, rounds: int, width: int
 ) -> int:
     """Add blocks to a step of decodes for as many of `rounds` as fit, and return that.
 
@@ -57,6 +58,6 @@ def reserve_rounds(
                 [*ids, *(block.block_id for block in blocks)]
                 for ids, blocks in zip(granted, added, strict=True)
             )
-    if to_zero := scheduler._get_new_block_ids_to_zero():
+    if to_zero := scheduler.take_blocks_to_zero():
         step.new_block_ids_to_zero = [*(step.new_block_ids_to_zero or ()), *to_zero]
     return rounds

@@ -12,9 +12,9 @@ from vllm.v1.worker.extensible_kv_cache import (
     ensure_kv_cache_blocks,
     num_committable_kv_blocks,
 )
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin_zero.engine.messages import StepPlan, set_plan
+from vllm_plugin_zero.upstream.runner import BaseRunner
 
 
 def new_request(
@@ -37,16 +37,14 @@ def new_request(
     )
 
 
-def prefill_step(
-    runner: GPUModelRunner, requests: list[NewRequestData]
-) -> SchedulerOutput:
+def prefill_step(runner: BaseRunner, requests: list[NewRequestData]) -> SchedulerOutput:
     step = _step(runner, {r.req_id: len(r.prompt_token_ids) for r in requests})
     step.scheduled_new_reqs = requests
     return step
 
 
 def decode_step(
-    runner: GPUModelRunner, computed: dict[str, int], drafts: int = 0
+    runner: BaseRunner, computed: dict[str, int], drafts: int = 0
 ) -> SchedulerOutput:
     """`computed` gives each request's tokens in the KV cache."""
     step = _step(runner, dict.fromkeys(computed, drafts + 1))
@@ -59,7 +57,7 @@ def decode_step(
     return step
 
 
-def _step(runner: GPUModelRunner, scheduled: dict[str, int]) -> SchedulerOutput:
+def _step(runner: BaseRunner, scheduled: dict[str, int]) -> SchedulerOutput:
     step = SchedulerOutput.make_empty()
     step.num_scheduled_tokens = scheduled
     step.total_num_scheduled_tokens = sum(scheduled.values())
@@ -80,7 +78,7 @@ class MadeUpRequest:
 class MadeUpBatch:
     """Each request has KV blocks for `length` tokens, from block 1 on."""
 
-    def __init__(self, runner: GPUModelRunner, length: int) -> None:
+    def __init__(self, runner: BaseRunner, length: int) -> None:
         self._runner = runner
         length = min(
             length + runner.vllm_config.num_lookahead_tokens, runner.max_model_len
@@ -114,7 +112,7 @@ class MadeUpBatch:
         finally:
             # Not as finished requests, from which the suffix drafter would learn.
             for request in requests:
-                runner._remove_request(request.request_id)
+                runner.remove_request(request.request_id)
             runner.req_states.free_indices[:] = free_slots
             for cache in runner.kv_caches:
                 cache.unflatten(0, (runner.kv_cache_config.num_blocks, -1))[1:used] = 0

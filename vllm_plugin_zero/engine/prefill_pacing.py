@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
@@ -16,6 +15,7 @@ from vllm.v1.request import Request
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.engine.pacing import steps_block_host
 from vllm_plugin_zero.engine.setup import prefill_is_timed
+from vllm_plugin_zero.upstream.scheduler import BaseScheduler
 
 # What a step with a prefill chunk should take while a stream waits for its next token.
 _STEP_SECONDS = 0.18
@@ -60,10 +60,11 @@ class StepTimes:
         return tokens
 
 
-class PrefillPacingScheduler(Scheduler):
+class PrefillPacingScheduler(BaseScheduler):
     """Changes nothing on a device that runs stock steps in the background."""
 
     switches: Switches
+    blocker: str | None  # Why the engine never bursts.
     max_num_scheduled_tokens: int
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -83,7 +84,7 @@ class PrefillPacingScheduler(Scheduler):
             and self.switches.burst_ms
             and any(request.num_in_flight_tokens for request in self.running)
             and self._prefill_is_due()
-            and (self._blocker is None or self._stream_waits())
+            and (self.blocker is None or self._stream_waits())
         ):
             return False
         return super().should_schedule()

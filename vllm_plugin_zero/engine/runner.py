@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,6 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin_zero.engine.assembly import make_executor, model_blocker
 from vllm_plugin_zero.engine.burst_output import PendingBurstOutput
@@ -30,9 +28,10 @@ from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.matchers import Reasoning
 from vllm_plugin_zero.stages.pipeline import Pipeline
 from vllm_plugin_zero.stop_sequences import stop_sequences
+from vllm_plugin_zero.upstream.runner import BaseRunner
 
 
-class ZeroModelRunner(GPUModelRunner):
+class ZeroModelRunner(BaseRunner):
     pipeline: Pipeline  # Whenever there is an executor.
     has_dummy_adapters = False
 
@@ -122,12 +121,12 @@ class ZeroModelRunner(GPUModelRunner):
             if grammar is not None and grammar.name in query.options:
                 grammar.admit(request, plan.reasoning.get(request.req_id, Reasoning()))
 
-    def _remove_request(self, req_id: str) -> bool:
+    def remove_request(self, request_id: str) -> bool:
         if self.executor is not None:
-            self.executor.queries.free(req_id)
+            self.executor.queries.free(request_id)
             if self.pipeline.grammar is not None:
-                self.pipeline.grammar.free(req_id)
-        return super()._remove_request(req_id)
+                self.pipeline.grammar.free(request_id)
+        return super().remove_request(request_id)
 
     def _as_query(self, request: NewRequestData) -> Query:
         row = self.req_states.req_id_to_index[request.req_id]
@@ -172,16 +171,7 @@ class ZeroModelRunner(GPUModelRunner):
     ) -> PendingBurstOutput:
         if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
             self._report_drafts()  # Some may not be in this burst.
-        # The part of a stock step's bookkeeping that applies to pure decodes.
-        self.draft_tokens_handler.begin_step(step)
-        self.finish_requests(step)
-        self.free_states(step)
-        self.update_requests(step)
-        if self.encoder_cache is not None:
-            for request_id, updates in step.encoder_input_updates.items():
-                self.encoder_cache.update_encoder_inputs(request_id, updates)
-        self.block_tables.apply_staged_writes()
-
+        self.apply_schedule(step)
         request_ids, unready = list(step.num_scheduled_tokens), {}
         if self.pipeline.grammar is not None:
             unready = self.pipeline.grammar.unready(request_ids, TensorParallelRanks())
@@ -209,7 +199,7 @@ class ZeroModelRunner(GPUModelRunner):
             self.zero_device.fence()
             rows = np.array([states.req_id_to_index[name] for name in request_ids])
             drafts = drafts[self.pipeline.round.workspace.queries.send(rows)]
-        batch = SimpleNamespace(req_ids=request_ids, has_structured_output_reqs=guided)
+        batch = self.pipeline.drafter.batch_of(request_ids, guided)
         self.draft_tokens_handler.set_draft_tokens(batch, drafts)
 
     @torch.inference_mode()

@@ -5,7 +5,7 @@ import time
 from functools import cache
 from typing import Any
 
-from vllm.sampling_params import SamplingType
+from vllm.sampling_params import SamplingParams, SamplingType
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -57,6 +57,7 @@ class ZeroScheduler(PrefillPacingScheduler):
 
         super().__init__(*args, **kwargs)
         self._request_blocker = allowlist.request_blocker
+        allowlist.unclaimed_fields(SamplingParams)  # Any warning belongs to start-up.
         instance = self.vllm_config.instance_id
         matchers.SCHEDULER_MANAGERS[instance] = self.structured_output_manager
         self.switches = engine_switches(self.vllm_config)
@@ -68,7 +69,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         if self.parallel_config.distributed_executor_backend == "external_launcher":
             # Each rank has its own scheduler there, so no clock may decide.
             self.tuner.choices = [self.num_spec_tokens]
-        self._blocker = config_blocker(self.vllm_config)
+        self.blocker = config_blocker(self.vllm_config)
         self._max_rows = max(batch_sizes(self.vllm_config), default=0)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
         # In flight, with the time by which the device should have finished it.
@@ -80,7 +81,7 @@ class ZeroScheduler(PrefillPacingScheduler):
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        if self._blocker or request.request_id not in self.requests:
+        if self.blocker or request.request_id not in self.requests:
             return
         if reason := self._request_blocker(request):
             self._stock_only[request.request_id] = reason
@@ -91,11 +92,10 @@ class ZeroScheduler(PrefillPacingScheduler):
                 structure.reasoning_ended, structure.reasoning_parser_kwargs
             )
 
-    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self._stock_only.pop(request.request_id, None)
-        self._seeded.discard(request.request_id)
-        self._reasoning.pop(request.request_id, None)
-        return super()._free_request(request, *args, **kwargs)
+    def forget_request(self, request_id: str) -> None:
+        self._stock_only.pop(request_id, None)
+        self._seeded.discard(request_id)
+        self._reasoning.pop(request_id, None)
 
     def should_schedule(self) -> bool:
         # The engine plans a step before it hands out the last one's tokens. If a short
@@ -132,8 +132,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         fitting = max(self.scheduler_config.max_num_batched_tokens // (drafts + 1), 1)
         return min(choose_rounds(self.switches, seconds, host_seconds), fitting), drafts
 
-    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
-        step = scheduler_output
+    def advance_requests(self, step: SchedulerOutput) -> None:
         set_plan(step, plan := self._plan(step))
         for request in step.scheduled_new_reqs:
             if request.req_id in self._reasoning:
@@ -142,7 +141,7 @@ class ZeroScheduler(PrefillPacingScheduler):
             # A stock step that follows must not verify drafts that were not made.
             step.num_spec_tokens_to_schedule = plan.drafts
             self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
-        super()._update_after_schedule(step)
+        super().advance_requests(step)
         self._note_prefill(step)
         if plan.rounds and self._worker_bursts:
             # The worker makes the masks, so the engine need not wait for earlier tokens.
@@ -161,8 +160,8 @@ class ZeroScheduler(PrefillPacingScheduler):
             or any(request.is_prefill_chunk for request in requests)
         ):
             return StepPlan()
-        if self._blocker is not None:
-            return StepPlan(fallback=self._blocker)
+        if self.blocker is not None:
+            return StepPlan(fallback=self.blocker)
         for request_id, reason in self._stock_only.items():
             if request_id in scheduled:
                 return StepPlan(fallback=reason)
@@ -241,7 +240,8 @@ class ZeroScheduler(PrefillPacingScheduler):
                 self._host_times.observe(len(output.req_ids), output.host_seconds)
             if plan.drafts and output.log is not None:
                 self.tuner.observe(output.log)
-            # Or vLLM would take the whole burst for one verification.
+            # Clear the scheduled drafts: vLLM would count the burst's tokens as one
+            # verification, and subtract its rejections a second time.
             scheduler_output.scheduled_spec_decode_tokens = {}
         elif plan.rounds or plan.fallback:
             self._reporter.fallback(plan.fallback or "declined by worker")
@@ -267,18 +267,18 @@ class ZeroScheduler(PrefillPacingScheduler):
                 # vLLM counts off one more step, but only if there is a token.
                 request.num_output_placeholder_steps -= plan.rounds - bool(tokens)
 
-    def _update_request_with_output(
-        self, request: Request, new_token_ids: list[int], is_stale: bool = False
+    def append_tokens(
+        self, request: Request, tokens: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
         """Checking token by token would be most of the host's work for a large burst."""
-        head = new_token_ids[:-1]
+        head = tokens[:-1]
         if not head or is_stale or _may_stop(request, head, self.max_model_len):
-            return super()._update_request_with_output(request, new_token_ids, is_stale)
+            return super().append_tokens(request, tokens, is_stale)
         request.append_output_token_ids(head)
         if request.num_output_placeholders > 0:
             request.num_output_placeholders -= len(head)
-        _, stopped = super()._update_request_with_output(request, new_token_ids[-1:])
-        return new_token_ids, stopped
+        _, stopped = super().append_tokens(request, tokens[-1:])
+        return tokens, stopped
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporter.amend(super().make_stats(*args, **kwargs))

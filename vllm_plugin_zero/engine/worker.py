@@ -2,12 +2,11 @@
 
 from typing import Any
 
-from vllm.v1.worker.gpu_worker import Worker
-
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
+from vllm_plugin_zero.upstream.runner import BaseWorker
 
 
-class ZeroWorker(Worker):
+class ZeroWorker(BaseWorker):
     model_runner: ZeroModelRunner
 
     def zero_stats(self) -> dict[str, Any]:

@@ -13,6 +13,7 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.upstream import names
 
 
 def apply() -> None:
@@ -29,14 +30,14 @@ def _patch_handlers(
 
     apply_hijack(
         GenerateBaseServing,
-        "_log_inputs",
+        names.LOG_INPUTS,
         _check_and_log,
         mode="wrap",
         reason="handlers call it with the prompt and parameters, before they respond",
     )
     apply_hijack(
         OpenAIServingResponses,
-        "_generate_with_builtin_tools",
+        names.GENERATE_RESPONSE,
         _check_and_generate,
         mode="wrap",
         reason="this handler logs its inputs only once its stream has started",

@@ -13,9 +13,10 @@ from vllm_plugin_zero.stages.base import Runner, VllmStage
 
 
 class Adapters(VllmStage):
-    """Among a round's options it selects the forward pass that has LoRA's kernels.
+    """Launches nothing. Its name among a round's options selects the recording of the
+    forward pass that includes LoRA.
 
-    It is not optional, since a batch without adapters must clear the last one's.
+    It is not optional: a batch without adapters must clear the last batch's.
     """
 
     name = "adapters"
@@ -40,7 +41,7 @@ class Adapters(VllmStage):
         ids[: len(queries)] = state.lora_ids[[query.row for query in queries]]
         mapping = tuple(ids.repeat(shape.width).tolist())
         active = state.get_activate_loras([query.request_id for query in queries])
-        self.runner._set_active_loras(mapping, mapping, active)
+        self.runner.activate_adapters(mapping, active)
 
     def run(self, state: RoundState) -> None:
         pass

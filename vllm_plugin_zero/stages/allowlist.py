@@ -6,21 +6,23 @@ from typing import Any
 import msgspec
 from vllm.v1.request import Request
 
+from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.pipeline import STAGES
+from vllm_plugin_zero.upstream import contract
+from vllm_plugin_zero.upstream.names import DERIVED_FIELDS
 
 # The fields of `SamplingParams` that no decode step reads.
 OUTSIDE_ROUNDS = (
     # The front end's.
     *("n", "stop", "include_stop_str_in_output", "output_text_buffer_length"),
     *("detokenize", "skip_special_tokens", "spaces_between_special_tokens"),
-    *("output_kind", "stream_interval", "skip_clone"),
-    *("flat_logprobs", "_detokenize_logprobs"),
+    *("output_kind", "stream_interval", "skip_clone", "flat_logprobs"),
     # The scheduler's.
     *("repetition_detection", "skip_reading_prefix_cache"),
     # A prefill's.
     *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
     # These take effect only in an engine that never bursts.
-    *("watermarking", "_watermarking_skipped", "routed_experts_prompt_start"),
+    *("watermarking", "routed_experts_prompt_start"),
 )
 
 
@@ -37,13 +39,29 @@ def request_blocker(request: Request) -> str | None:
 
 
 @cache
-def unclaimed_fields(kind: type) -> dict[str, Any]:
+def unclaimed_fields(kind: type[msgspec.Struct]) -> dict[str, Any]:
     """With their defaults. An option that a later vLLM adds ends up here."""
     claimed = {*OUTSIDE_ROUNDS, *(name for stage in STAGES for name in stage.fields)}
+    derived = {name for name, option in DERIVED_FIELDS.items() if option in claimed}
+    claimed = claimed - _fields_at_risk() | derived
+    plain = kind()
     return {
-        field.name: field.default
-        if field.default_factory is msgspec.NODEFAULT
-        else field.default_factory()
-        for field in msgspec.structs.fields(kind)
-        if field.name not in claimed
+        name: getattr(plain, name)
+        for name in kind.__struct_fields__
+        if name not in claimed
     }
+
+
+def _fields_at_risk() -> set[str]:
+    """Of the stages that rely on code which this vLLM has changed."""
+    fields: set[str] = set()
+    for entry in contract.changed("rounds"):
+        for stage in STAGES:
+            if entry.feature in (stage.name, *stage.needs):
+                logger.warning(
+                    "This vLLM has changed %s, so requests with %s take stock steps.",
+                    entry,
+                    " or ".join(stage.fields),
+                )
+                fields.update(stage.fields)
+    return fields

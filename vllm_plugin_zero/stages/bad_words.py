@@ -5,14 +5,15 @@ from vllm.v1.worker.gpu.sample.bad_words import BadWordsState, apply_bad_words
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.upstream.sampler import logits_processor
 
 
 class BadWords(VllmStage):
     name, optional = "bad words", True
-    fields = "bad_words", "_bad_words_token_ids"
+    fields = ("bad_words",)
 
     def set_up(self) -> None:
-        self._state: BadWordsState = self.runner.sampler.logits_processors[2]
+        self._state = logits_processor(self.runner.sampler, BadWordsState)
         self._num_words = self.fixed(self._state.num_bad_words)
 
     def wanted(self, params: SamplingParams) -> bool:

@@ -1,18 +1,21 @@
 """What the stages of vLLM's models have in common."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from vllm import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
+from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import Stage, Workspace
 
 if TYPE_CHECKING:
-    from vllm.v1.worker.gpu.model_runner import GPUModelRunner as Runner
+    from vllm_plugin_zero.upstream.runner import BaseRunner as Runner
 else:
-    Runner = "GPUModelRunner"  # The scheduler reads `fields`, and needs no runner.
+    Runner = "BaseRunner"  # The scheduler reads `fields`, and needs no runner.
 
 
 class VllmStage(Stage):
@@ -49,3 +52,24 @@ class VllmStage(Stage):
     def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
         """A copy of one of vLLM's per-request values that keeps its address."""
         return self.queries.add_table(moving.dtype, lambda q: moving.np[q.row], fill)
+
+
+class BatchStage(VllmStage):
+    """A stage that calls code of vLLM's which takes an `InputBatch`."""
+
+    def set_up(self) -> None:
+        self._input_batches: dict[tuple[int, int], InputBatch] = {}
+
+    def plan(self, shape: RoundShape) -> None:
+        self._input_batches[shape[:2]] = InputBatch.make_dummy(
+            shape.batch_size, shape.tokens, self.runner.input_buffers
+        )
+
+    def input_batch(self, shape: RoundShape, rows: torch.Tensor) -> InputBatch:
+        """The round's scoring pass. Only its device tensors follow the requests."""
+        return replace(self._input_batches[shape[:2]], idx_mapping=rows)
+
+    def batch_of(self, request_ids: list[str], guided: bool) -> InputBatch:
+        """For code that reads only who is in the batch, and whether any has a grammar."""
+        batch = next(iter(self._input_batches.values()))
+        return replace(batch, req_ids=request_ids, has_structured_output_reqs=guided)

@@ -5,14 +5,15 @@ from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState, apply_logit_bia
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.upstream.sampler import logits_processor
 
 
 class Bias(VllmStage):
     name, optional = "bias", True
-    fields = "allowed_token_ids", "logit_bias", "min_tokens", "_all_stop_token_ids"
+    fields = "allowed_token_ids", "logit_bias", "min_tokens"
 
     def set_up(self) -> None:
-        self._state: LogitBiasState = self.runner.sampler.logits_processors[0]
+        self._state = logits_processor(self.runner.sampler, LogitBiasState)
         self._num_allowed = self.fixed(self._state.num_allowed_token_ids)
         self._num_biases = self.fixed(self._state.num_logit_bias)
         self._num_stops = self.fixed(self._state.num_stop_token_ids)

@@ -10,12 +10,9 @@ from vllm_plugin_zero.stages.base import VllmStage
 
 class Commit(VllmStage):
     name = "commit"
-    fields = (
-        *("max_tokens", "stop_token_ids", "_stop_token_ids_set"),
-        *("ignore_eos", "_eos_token_id"),
-        # For stop sequences. Logits processors read it too, but rule out all bursts.
-        "extra_args",
-    )
+    # `extra_args` holds stop sequences. Logits processors read it too, but rule out
+    # all bursts.
+    fields = "max_tokens", "stop_token_ids", "ignore_eos", "extra_args"
 
     def run(self, state: RoundState) -> None:
         workspace = self.workspace

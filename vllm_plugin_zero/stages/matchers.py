@@ -8,7 +8,6 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from copy import copy
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -22,6 +21,8 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
+
+from vllm_plugin_zero.upstream import grammars
 
 # By `instance_id`. A worker in its scheduler's process shares its compiled grammars.
 SCHEDULER_MANAGERS: WeakValueDictionary[str, StructuredOutputManager]
@@ -73,7 +74,7 @@ class Matchers:
         """The usual spelling of the only text that may come next, if there is any."""
         request = matcher.request
         grammar = request.structured_output_request.grammar
-        reasons = self._manager._get_constraint_bounds(request, ()).constraint_start
+        reasons = grammars.still_reasons(self._manager, request)
         if reasons or grammar.is_terminated() or not (text := _forced_text(grammar)):
             return ()
         if text.endswith('"'):
@@ -96,26 +97,22 @@ class Matchers:
             reasoning_ended=reasoning.ended,
             reasoning_parser_kwargs=reasoning.parser_kwargs,
         )
-        backend = self._backend(data.sampling_params.structured_outputs._backend)
-        grammar = self._manager._create_grammar(request, backend)
+        grammar = grammars.compile_grammar(self._backend(request), request)
         request.structured_output_request.grammar = grammar
         matcher = Matcher(request)
         self.advance(matcher, tokens[data.prompt_len :])  # If it was preempted.
         return matcher
 
-    def _backend(self, name: str) -> Any:
+    def _backend(self, request: Request) -> Any:
         with self._lock:
             if self._manager is None:
                 self._manager = StructuredOutputManager(self._config)
             owner = SCHEDULER_MANAGERS.get(self._config.instance_id, self._manager)
-            # A copy, because guidance keeps the grammar being compiled in the backend.
-            return copy(owner._get_backend(name))
+            return grammars.backend_for(owner, request)
 
     def _new_filler(self, first_row: int) -> Any:
         """A manager that fills masks from `first_row` on, while others fill theirs."""
-        manager = copy(self._manager)
-        manager._grammar_bitmask = self._masks[first_row:]
-        return manager
+        return grammars.writing_to(self._manager, self._masks[first_row:])
 
     def _encode_now(self, text: str) -> list[int]:
         return self._manager.tokenizer.encode(text, add_special_tokens=False)

@@ -1,7 +1,6 @@
 """M-RoPE. After the prompt, each axis is the position plus a request's fixed offset."""
 
 from copy import copy
-from types import SimpleNamespace
 
 import torch
 
@@ -18,7 +17,9 @@ class MRope(VllmStage):
 
     def set_up(self) -> None:
         self._rope = rope = copy(self.runner.model_state.rope_state)
-        rope.prefill_delta = SimpleNamespace(gpu=self.fixed(rope.prefill_delta))
+        offsets = rope.prefill_delta
+        rope.prefill_delta = copy(offsets)
+        rope.prefill_delta.gpu = self.fixed(offsets)
         self._no_prefill = torch.zeros_like(self.queries.done)
 
     def run(self, state: RoundState) -> None:

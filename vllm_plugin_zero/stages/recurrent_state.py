@@ -4,18 +4,16 @@ A finished or padding request gets the null block, which their kernels skip. Wit
 caching, a state is copied on to its next block when the request reaches that.
 """
 
-from types import SimpleNamespace
-
 import torch
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 from vllm.v1.kv_cache_interface import MambaSpec
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.attention import each_group
-from vllm_plugin_zero.stages.base import Runner, VllmStage
+from vllm_plugin_zero.stages.base import BatchStage, Runner
 
 
-class RecurrentState(VllmStage):
+class RecurrentState(BatchStage):
     name = "recurrent state"
 
     @classmethod
@@ -23,6 +21,7 @@ class RecurrentState(VllmStage):
         return runner.model_config.is_hybrid
 
     def set_up(self) -> None:
+        super().set_up()
         members = self.workspace.batch.members
         self._groups = [
             (group, torch.full_like(members, NULL_BLOCK_ID, dtype=torch.int32))
@@ -38,9 +37,7 @@ class RecurrentState(VllmStage):
         )
         size = state.shape.batch_size
         starts = inputs.query_start_loc[: size + 1]
-        batch = SimpleNamespace(
-            num_reqs=size, idx_mapping=live_rows, query_start_loc=starts
-        )
+        batch = self.input_batch(state.shape, live_rows)
         runner.model_state.preprocess_state(
             batch, None, runner.kv_cache_config, self.workspace.requests.num_computed
         )

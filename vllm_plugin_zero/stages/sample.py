@@ -6,6 +6,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sam
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.upstream.sampler import verification_options
 
 
 class Sample(VllmStage):
@@ -14,6 +15,8 @@ class Sample(VllmStage):
 
     def set_up(self) -> None:
         self._ones = torch.ones_like(self.workspace.inputs.seq_lens)
+        if (verifier := self.runner.rejection_sampler) is not None:
+            self._verification = verification_options(verifier, self.fixed)
 
     def run(self, state: RoundState) -> None:
         draw, context = self._verify if state.shape.drafts else self._draw, state.context
@@ -47,6 +50,6 @@ class Sample(VllmStage):
             self.queries.temperature,
             self.queries.seeds,
             runner.num_speculative_steps,
-            use_fp64=runner.sampler.use_fp64_gumbel,
             skip_masked_vocab_blocks=state.logits is not state.raw_logits,
+            **self._verification,
         )

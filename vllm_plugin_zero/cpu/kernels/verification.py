@@ -38,11 +38,13 @@ def _verify(
     draft_logits: Pointer,
     draft_row_stride: int,
     draft_step_stride: int,
+    draft_vocab_size: int,
     candidates: Pointer,
     first_logits: Pointer,
     positions: Pointer,
     rows: Pointer,
     temperatures: Pointer,
+    draft_temperatures: Pointer,
     seeds: Pointer,
 ) -> None:
     target = workspace(2 * vocab_size, np.float32)
@@ -61,8 +63,12 @@ def _verify(
             else:
                 _softmax(target, scores, vocab_size, one)
                 if address_of(draft_logits):
-                    source = row * draft_row_stride + step * draft_step_stride
-                    _softmax(draft, at(draft_logits, source), vocab_size, temperature)
+                    own = at(
+                        draft_logits, row * draft_row_stride + step * draft_step_stride
+                    )
+                    _softmax(draft, own, draft_vocab_size, draft_temperatures[row])
+                    for j in range(draft_vocab_size, vocab_size):
+                        draft[j] = 0
                 else:  # A greedy draft put all its mass on one token.
                     for j in range(vocab_size):
                         draft[j] = j == proposed
@@ -86,6 +92,7 @@ def verify(
     positions: torch.Tensor,
     rows: torch.Tensor,
     temperatures: torch.Tensor,
+    draft_temperatures: torch.Tensor,
     seeds: torch.Tensor,
     num_drafts: int,
 ) -> tuple[torch.Tensor, torch.Tensor]:
@@ -97,10 +104,9 @@ def verify(
     requests, vocab_size = first_logits.shape[0] - 1, logits.shape[1]
     sampled = torch.empty((requests, num_drafts + 1), dtype=torch.int64)
     num_sampled = torch.empty(requests, dtype=torch.int32)
-    draft_strides: tuple[int, ...] = (0, 0)
+    draft_layout: tuple[int, ...] = (0, 0, 0)
     if draft_logits is not None:
-        vocab_size = min(vocab_size, draft_logits.shape[2])
-        draft_strides = draft_logits.stride()[:2]
+        draft_layout = *draft_logits.stride()[:2], min(vocab_size, draft_logits.shape[2])
     _verify[requests, 32 * vocab_size](
         sampled,
         num_drafts + 1,
@@ -109,12 +115,13 @@ def verify(
         logits.stride(0),
         vocab_size,
         draft_logits,
-        *draft_strides,
+        *draft_layout,
         candidates,
         first_logits,
         positions,
         rows,
         temperatures,
+        draft_temperatures,
         seeds,
     )
     return sampled, num_sampled

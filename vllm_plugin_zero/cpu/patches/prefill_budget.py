@@ -11,12 +11,13 @@ from vllm.engine.arg_utils import EngineArgs
 
 from vllm_plugin_zero.engine.setup import TIMED_PREFILL
 from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.upstream import names
 
 
 def apply() -> None:
     apply_hijack(
         EngineArgs,
-        "_set_default_max_num_seqs_and_batched_tokens_args",
+        names.SET_DEFAULT_BUDGETS,
         _set_defaults,
         mode="wrap",
         reason="the scheduler must tell a default token budget from the user's",

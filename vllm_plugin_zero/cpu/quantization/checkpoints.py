@@ -16,6 +16,7 @@ from vllm_plugin_zero.cpu.kernels.quantized.rounding import quantize
 from vllm_plugin_zero.cpu.quantization.storage import get_packed, put_packed
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.upstream.layers import drop_cpu_linear_kernels
 
 
 class _Repacking(LinearKernel):
@@ -120,13 +121,13 @@ def _keep_each_scale(
 
 @cache
 def install() -> None:
-    for kind, candidates, kernel in (
-        ("mp", linear._POSSIBLE_KERNELS, GroupedIntKernel),
-        ("int8", linear._POSSIBLE_INT8_KERNELS, Int8Kernel),
-        ("fp8", linear._POSSIBLE_FP8_KERNELS, Fp8Kernel),
-        ("fp8_block", linear._POSSIBLE_FP8_BLOCK_KERNELS, Fp8Kernel),
+    drop_cpu_linear_kernels()
+    for kind, kernel in (
+        ("mp", GroupedIntKernel),
+        ("int8", Int8Kernel),
+        ("fp8", Fp8Kernel),
+        ("fp8_block", Fp8Kernel),
     ):
-        candidates[PlatformEnum.CPU].clear()  # They need vLLM's C++ CPU build.
         linear.register_linear_kernel(kernel, PlatformEnum.CPU, kind)
     apply_hijack(
         w8a8_utils,

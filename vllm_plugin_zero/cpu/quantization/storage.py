@@ -7,7 +7,8 @@ import torch
 from vllm_plugin_zero.cpu.kernels.quantized.layout import Packed
 
 # For the tensors with which `Packed` begins.
-_SUFFIXES = "", "_scale", "_zero_point", "_column_scale", "_input_scale"
+_SCALES = "scale", "zero_point", "column_scale", "input_scale"
+_SUFFIXES = ["", *(f"_{name}" for name in _SCALES)]
 
 
 def put_packed(layer: Any, name: str, weight: Packed) -> None:

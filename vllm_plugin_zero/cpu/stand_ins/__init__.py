@@ -8,6 +8,7 @@ import warnings
 from functools import cache
 
 from vllm.triton_utils.dispatcher import register_kernels
+from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_plugin_zero.cpu.stand_ins import (  # noqa: F401  # They fill STAND_INS.
     blocks,
@@ -23,11 +24,19 @@ from vllm_plugin_zero.cpu.stand_ins import (  # noqa: F401  # They fill STAND_IN
     verification,
 )
 from vllm_plugin_zero.cpu.stand_ins.adapter import STAND_INS
+from vllm_plugin_zero.upstream import contract
 
 
 @cache
 def install() -> None:
+    # An engine that needs one of the changed originals has been refused by now.
+    changed = set(map(str, contract.changed("cpu")))
+    ours = {
+        name: fit(resolve_obj_by_qualname(name))
+        for name, fit in STAND_INS.items()
+        if name not in changed
+    }
     with warnings.catch_warnings():
         # It looks at every loaded object, deprecated ones included.
         warnings.simplefilter("ignore", FutureWarning)
-        register_kernels(STAND_INS)
+        register_kernels(ours)

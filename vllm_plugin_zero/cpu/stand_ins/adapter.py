@@ -1,68 +1,89 @@
-"""Fits our kernels to the launch sites of vLLM's."""
+"""Fits our kernels and functions to the call sites of vLLM's.
 
-from collections.abc import Callable
-from typing import Any
+A stand-in has the parameter names of its original, which `upstream/kernels.py` names.
+"""
 
-from vllm.utils.import_utils import resolve_obj_by_qualname
+import inspect
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 from vllm_plugin_zero.cpu.kernels.launch import Kernel
+from vllm_plugin_zero.cpu.refusals import refusal
+from vllm_plugin_zero.upstream.kernels import ORIGINALS, Original
 
-RUNNER = "vllm.v1.worker.gpu"
-SPECULATORS = f"{RUNNER}.spec_decode"
-# By the qualified name of vLLM's kernel or function.
-STAND_INS: dict[str, Any] = {}
+F = TypeVar("F", bound=Callable[..., Any])
+_GRID = "grid_rows", "grid_columns"
+# For each original: a function from vLLM's object to ours.
+STAND_INS: dict[str, Callable[[Any], Any]] = {}
 
 
-class _TritonLauncher:
-    """Takes a Triton kernel's launch, and passes on the arguments ours declares."""
+def replaces_kernel(function: F) -> F:
+    """Make a kernel stand in for a Triton kernel.
 
-    def __init__(self, ours: Kernel, arg_names: list[str]) -> None:
-        if unknown := set(ours.parameters) - {*arg_names, "grid_rows", "grid_columns"}:
-            raise TypeError(
-                f"vLLM's kernel for {ours.function.__name__} no longer takes {unknown}"
-            )
-        self._ours, self._arg_names = ours, arg_names
+    It runs on one thread. `stop` is the size of the grid's first axis, and the
+    optional parameters `grid_columns` and `grid_rows` those of its second and last.
+    """
+    original = ORIGINALS[function.__name__]
+    STAND_INS[original.qualified_name] = lambda theirs: TritonLauncher(
+        Kernel(function), theirs.arg_names, original
+    )
+    return function
+
+
+def replaces_function(function: F) -> F:
+    """Make a function stand in for one that launches several kernels.
+
+    It returns NotImplemented for a case that vLLM's function should take.
+    """
+    original = ORIGINALS[function.__name__]
+    STAND_INS[original.qualified_name] = lambda theirs: fit(function, theirs, original)
+    return function
+
+
+class TritonLauncher:
+    """Takes a Triton kernel's launch, and passes on the arguments that ours declares."""
+
+    def __init__(self, ours: Kernel, arg_names: list[str], original: Original) -> None:
+        _check(original, {*ours.parameters}.difference(_GRID), arg_names)
+        self._ours, self._arg_names, self._added = ours, arg_names, original.added
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
         if callable(grid):  # It asks for a block size, which only shapes later axes.
             grid = grid({"BLOCK_SIZE": 1})
 
         def launch(*args: Any, **kwargs: Any) -> None:
-            kwargs.update(zip(self._arg_names, args, strict=False), grid_rows=grid[-1])
-            kwargs["grid_columns"] = grid[:2][-1]
-            self._ours[grid[0]](*(kwargs[p] for p in self._ours.parameters))
+            values = {**self._added, **kwargs, "grid_columns": grid[:2][-1]}
+            values.update(zip(self._arg_names, args, strict=False), grid_rows=grid[-1])
+            self._ours[grid[0]](*(values[name] for name in self._ours.parameters))
 
         return launch
 
 
-def replaces_kernel(name: str) -> Callable[[Callable[..., None]], Any]:
-    """Make a kernel stand in for vLLM's, whose parameter names it must use.
+def fit(
+    ours: Callable[..., Any], theirs: Callable[..., Any], original: Original
+) -> Callable[..., Any]:
+    taken, offered = (inspect.signature(f).parameters for f in (ours, theirs))
+    _check(original, taken, offered)
+    defaults = {name: parameter.default for name, parameter in offered.items()}
+    declined = offered.keys() & original.declined.split()
 
-    It runs on one thread. `stop` is the size of the grid's first axis, and the
-    optional parameters `grid_columns` and `grid_rows` those of its second and last.
-    """
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        values = {**original.added, **defaults, **kwargs}
+        values.update(zip(offered, args, strict=False))
+        result = NotImplemented
+        if all(values[name] is defaults[name] for name in declined):
+            result = ours(*(values[name] for name in taken))
+        return theirs(*args, **kwargs) if result is NotImplemented else result
 
-    def decorate(function: Callable[..., None]) -> Any:
-        original = resolve_obj_by_qualname(name)
-        STAND_INS[name] = _TritonLauncher(Kernel(function), original.arg_names)
-        return STAND_INS[name]
-
-    return decorate
+    return stand_in
 
 
-def replaces_function(name: str) -> Callable[[Callable[..., Any]], Any]:
-    """Make a function stand in for one of vLLM's that launches several kernels.
-
-    It gets the original as its first argument, for the cases that it leaves out.
-    """
-
-    def decorate(function: Callable[..., Any]) -> Any:
-        original = resolve_obj_by_qualname(name)
-
-        def stand_in(*args: Any, **kwargs: Any) -> Any:
-            return function(original, *args, **kwargs)
-
-        STAND_INS[name] = stand_in
-        return stand_in
-
-    return decorate
+def _check(original: Original, ours: Collection[str], theirs: Collection[str]) -> None:
+    known = {*ours, *original.ignored.split(), *original.declined.split()}
+    for names, problem in (
+        ({*theirs} - known, "whose stand-in does not know"),
+        ({*ours} - {*theirs, *original.added}, "which no longer takes"),
+    ):
+        if names:
+            feature = f"{original.qualified_name}, {problem} {', '.join(sorted(names))},"
+            raise refusal(feature, "Install a vLLM that this plugin supports.")

@@ -3,10 +3,10 @@
 import numpy as np
 
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, as_word, at, pointer_to
-from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel(f"{RUNNER}.buffer_utils._apply_write_kernel")
+@replaces_kernel
 def apply_write(
     start: int,
     stop: int,
@@ -35,7 +35,7 @@ def apply_write(
                 output_ptr[row * as_word(output_stride) + column + i] = source[i]
 
 
-@replaces_kernel(f"{RUNNER}.block_table._gather_block_tables_kernel")
+@replaces_kernel
 def gather_block_tables(
     start: int,
     stop: int,
@@ -69,7 +69,7 @@ def gather_block_tables(
                 gathered[i * stride + j] = block if j >= out_of_reach else 0
 
 
-@replaces_kernel(f"{RUNNER}.block_table._compute_slot_mappings_kernel")
+@replaces_kernel
 def compute_slot_mappings(
     start: int,
     stop: int,

@@ -2,9 +2,7 @@
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer
-from vllm_plugin_zero.cpu.stand_ins.adapter import SPECULATORS, replaces_kernel
-
-_HEADS = f"{SPECULATORS}.target_dependent_ar.speculator"
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
 @inlined
@@ -18,7 +16,7 @@ def _pad(
         seq_lens[i] = 0
 
 
-@replaces_kernel(f"{SPECULATORS}.standalone_ar.speculator._prepare_prefill_inputs_kernel")
+@replaces_kernel
 def prepare_draft_model_pass(
     start: int,
     stop: int,
@@ -57,7 +55,7 @@ def prepare_draft_model_pass(
         last_token_indices_ptr[i] = 0
 
 
-@replaces_kernel(f"{_HEADS}._prepare_prefill_inputs_kernel")
+@replaces_kernel
 def prepare_first_head_pass(
     start: int,
     stop: int,
@@ -97,7 +95,7 @@ def prepare_first_head_pass(
         last_token_indices_ptr[i] = 0
 
 
-@replaces_kernel(f"{_HEADS}._prepare_decode_inputs_kernel")
+@replaces_kernel
 def prepare_second_head_pass(
     start: int,
     stop: int,
@@ -127,7 +125,7 @@ def prepare_second_head_pass(
     _pad(requests, max_num_reqs, requests, query_start_loc_ptr, seq_lens_ptr)
 
 
-@replaces_kernel(f"{_HEADS}._update_draft_inputs_kernel")
+@replaces_kernel
 def finish_head_pass(
     start: int,
     stop: int,

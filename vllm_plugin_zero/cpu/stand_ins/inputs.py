@@ -1,12 +1,10 @@
 """Stand-ins for the kernels that prepare a stock step and book its result."""
 
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at
-from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
-
-_MODULE = f"{RUNNER}.input_batch"
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel(f"{_MODULE}._prepare_prefill_inputs_kernel")
+@replaces_kernel
 def prepare_prefill_inputs(
     start: int,
     stop: int,
@@ -36,7 +34,7 @@ def prepare_prefill_inputs(
             next_prefill_tokens_ptr[j * next_prefill_tokens_stride + row] = ahead
 
 
-@replaces_kernel(f"{_MODULE}._prepare_pos_seq_lens_kernel")
+@replaces_kernel
 def prepare_pos_seq_lens(
     start: int,
     stop: int,
@@ -59,7 +57,7 @@ def prepare_pos_seq_lens(
         seq_lens_ptr[i] = 0
 
 
-@replaces_kernel(f"{_MODULE}._combine_sampled_and_draft_tokens_kernel")
+@replaces_kernel
 def combine_sampled_and_draft_tokens(
     start: int,
     stop: int,
@@ -91,7 +89,7 @@ def combine_sampled_and_draft_tokens(
             input_ids_ptr[first + NUM_NEW_SAMPLED_TOKENS + j] = draft
 
 
-@replaces_kernel(f"{_MODULE}._get_num_sampled_and_rejected_kernel")
+@replaces_kernel
 def get_num_sampled_and_rejected(
     start: int,
     stop: int,
@@ -101,8 +99,11 @@ def get_num_sampled_and_rejected(
     cu_num_logits_ptr: Pointer,
     idx_mapping_ptr: Pointer,
     prefill_len_ptr: Pointer,
+    IS_SINGLE_TOKEN: int,
 ) -> None:
     for i in range(start, stop):
+        if IS_SINGLE_TOKEN:  # The count comes uninitialised.
+            num_sampled_ptr[i] = 1
         if seq_lens_ptr[i] < prefill_len_ptr[idx_mapping_ptr[i]]:
             num_sampled_ptr[i] = num_rejected_ptr[i] = 0
         else:
@@ -110,7 +111,7 @@ def get_num_sampled_and_rejected(
             num_rejected_ptr[i] = scored - num_sampled_ptr[i]
 
 
-@replaces_kernel(f"{_MODULE}._post_update_kernel")
+@replaces_kernel
 def post_update(
     start: int,
     stop: int,
@@ -153,7 +154,7 @@ def post_update(
         num_computed_tokens_ptr[row] -= num_rejected_ptr[i]
 
 
-@replaces_kernel(f"{_MODULE}._post_update_num_computed_tokens_kernel")
+@replaces_kernel
 def post_update_num_computed_tokens(
     start: int,
     stop: int,
@@ -166,7 +167,7 @@ def post_update_num_computed_tokens(
         num_computed_tokens_ptr[idx_mapping_ptr[i]] += scheduled
 
 
-@replaces_kernel(f"{_MODULE}._expand_idx_mapping_kernel")
+@replaces_kernel
 def expand_idx_mapping(
     start: int,
     stop: int,
@@ -181,7 +182,7 @@ def expand_idx_mapping(
             expanded_local_pos_ptr[logit] = logit - cu_num_logits_ptr[i]
 
 
-@replaces_kernel(f"{RUNNER}.mm.rope._prepare_rope_positions_kernel")
+@replaces_kernel
 def prepare_rope_positions(
     start: int,
     stop: int,

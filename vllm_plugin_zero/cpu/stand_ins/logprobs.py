@@ -8,10 +8,10 @@ from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load
 from vllm_plugin_zero.cpu.kernels.sampling import argmax
 from vllm_plugin_zero.cpu.kernels.simd import exp
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
-from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, SPECULATORS, replaces_kernel
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel(f"{RUNNER}.sample.logprob._topk_log_softmax_kernel")
+@replaces_kernel
 def log_softmax(
     start: int,
     stop: int,
@@ -36,7 +36,7 @@ def log_softmax(
             output_ptr[i * topk + j] = logit - peak - math.log(mass)
 
 
-@replaces_kernel(f"{RUNNER}.sample.logprob._ranks_kernel")
+@replaces_kernel
 def ranks(
     start: int,
     stop: int,
@@ -57,7 +57,7 @@ def ranks(
         output_ptr[i] = rank
 
 
-@replaces_kernel(f"{RUNNER}.sample.prompt_logprob._prompt_logprobs_token_ids_kernel")
+@replaces_kernel
 def next_prompt_tokens(
     start: int,
     stop: int,
@@ -79,7 +79,7 @@ def next_prompt_tokens(
             ]
 
 
-@replaces_kernel(f"{SPECULATORS}.rejection_sampler._flatten_sampled_kernel")
+@replaces_kernel
 def flatten_sampled(
     start: int,
     stop: int,
@@ -96,7 +96,7 @@ def flatten_sampled(
             ]
 
 
-@replaces_kernel(f"{RUNNER}.sample.logprob._fill_logprob_token_ids_kernel")
+@replaces_kernel
 def list_token_ids(
     start: int,
     stop: int,

@@ -6,7 +6,7 @@ goes in its first block and the others stay 0.
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
-from vllm_plugin_zero.cpu.stand_ins.adapter import SPECULATORS, replaces_kernel
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
 @inlined
@@ -31,8 +31,8 @@ def longest_repeat(tokens: Pointer, count: int, limit: int) -> tuple[int, int]:
     return best_length, best_end
 
 
-@replaces_kernel(f"{SPECULATORS}.ngram.speculator._ngram_scan_kernel")
-def scan(
+@replaces_kernel
+def scan_for_ngram(
     start: int,
     stop: int,
     token_ids_ptr: Pointer,
@@ -56,8 +56,8 @@ def scan(
         scratch_ptr[i * scratch_stride] = score if length >= MIN_N else 0
 
 
-@replaces_kernel(f"{SPECULATORS}.ngram.speculator._ngram_finalize_kernel")
-def finalize(
+@replaces_kernel
+def propose_ngram(
     start: int,
     stop: int,
     token_ids_ptr: Pointer,

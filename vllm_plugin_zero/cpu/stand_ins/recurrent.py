@@ -3,12 +3,10 @@
 import numpy as np
 
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, pointer_to
-from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
-
-_MODULE = "vllm.v1.worker.mamba_utils"
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel(f"{_MODULE}.preprocess_mamba_align_fused_kernel")
+@replaces_kernel
 def find_columns(
     start: int,
     stop: int,
@@ -29,7 +27,7 @@ def find_columns(
             state_idx_ptr[row] = last // MAMBA_BLOCK_SIZE
 
 
-@replaces_kernel(f"{_MODULE}.precopy_mamba_align_fused_kernel")
+@replaces_kernel
 def copy_states(
     start: int,
     stop: int,
@@ -72,17 +70,17 @@ def copy_states(
                 target[byte] = source[byte]
 
 
-@replaces_kernel(f"{_MODULE}.postprocess_mamba_fused_kernel")
+@replaces_kernel
 def undo_rejected(start: int, stop: int) -> None:
     """With one token a step, a state is always where it belongs."""
 
 
-@replaces_kernel(f"{RUNNER}.model_states.mamba_hybrid._scatter_num_accepted_kernel")
+@replaces_kernel
 def note_accepted(start: int, stop: int) -> None:
     """It is 1 from admission on."""
 
 
-@replaces_kernel("vllm.v1.worker.utils._zero_kv_blocks_kernel")
+@replaces_kernel
 def zero_blocks(
     start: int,
     stop: int,

@@ -12,10 +12,9 @@ from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.noise import times
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
-from vllm_plugin_zero.cpu.stand_ins.adapter import SPECULATORS, replaces_kernel
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 from vllm_plugin_zero.cpu.stand_ins.ngram import longest_repeat, shared_tail
 
-_MODULE = f"{SPECULATORS}.suffix.speculator"
 _KEY_LENGTHS = (4, 2)
 _POSITION = 0xFFFFFFFF
 
@@ -84,8 +83,8 @@ def _vote(
     return most, votes
 
 
-@replaces_kernel(f"{_MODULE}._suffix_local_scan_kernel")
-def scan(
+@replaces_kernel
+def scan_for_suffix(
     start: int,
     stop: int,
     token_ids_ptr: Pointer,
@@ -106,8 +105,8 @@ def scan(
         scratch_ptr[i * scratch_stride] = length * Lp1 + end
 
 
-@replaces_kernel(f"{_MODULE}._suffix_finalize_kernel")
-def finalize(
+@replaces_kernel
+def propose_suffix(
     start: int,
     stop: int,
     token_ids_ptr: Pointer,
@@ -168,7 +167,7 @@ def finalize(
             drafts[j] = last_sampled_ptr[row]
 
 
-@replaces_kernel(f"{_MODULE}._suffix_ingest_kernel")
+@replaces_kernel
 def ingest(
     start: int,
     stop: int,

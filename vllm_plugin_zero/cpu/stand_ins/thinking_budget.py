@@ -2,9 +2,8 @@
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
-from vllm_plugin_zero.cpu.stand_ins.adapter import RUNNER, replaces_kernel
+from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
-_MODULE = f"{RUNNER}.sample.thinking_budget"
 # A request's committed tokens, their number, and the drafts that follow them.
 Text = tuple[Pointer, int, Pointer]
 
@@ -31,7 +30,7 @@ def _last(
     return known
 
 
-@replaces_kernel(f"{_MODULE}._update_committed_marker_cache_kernel")
+@replaces_kernel
 def find_markers(
     start: int,
     stop: int,
@@ -75,7 +74,7 @@ def find_markers(
         cached_scan_pos_ptr[row] = max(length - MAX_LEN + 1, 0)
 
 
-@replaces_kernel(f"{_MODULE}._thinking_budget_kernel")
+@replaces_kernel
 def force_end(
     start: int,
     stop: int,

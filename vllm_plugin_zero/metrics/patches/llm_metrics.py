@@ -12,6 +12,7 @@ from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.metrics.arguments import get_mlu_metrics
 from vllm_plugin_zero.metrics.recorder import Metric
+from vllm_plugin_zero.upstream import names
 
 
 def apply() -> None:
@@ -23,9 +24,9 @@ def apply() -> None:
     ):
         apply_hijack(LLM, name, patch, mode="add", reason=reason)
     for name, wrapper, reason in (
-        ("_run_engine", _run, "each call is one iteration"),
-        ("_run_tiling_engine", _run, "pooling calls do not go through _run_engine"),
-        ("_render_and_add_requests", _add, "the engine starts before _run_engine does"),
+        (names.RUN_ENGINE, _run, "each call is one iteration"),
+        (names.RUN_POOLING_ENGINE, _run, "pooling calls take another route"),
+        (names.ADD_REQUESTS, _add, "the engine starts as soon as it has a request"),
     ):
         apply_hijack(LLM, name, wrapper, mode="wrap", reason=reason)
 

@@ -29,7 +29,7 @@ def drafter_blocker(runner: Runner) -> str | None:
     if runner.speculator is None:
         return None
     if type(runner.speculator) not in _DRAFTERS:
-        return f"speculative method {runner.speculative_config.method}"
+        return f"--speculative-config.method {runner.speculative_config.method}"
     groups = getattr(runner.speculator, "attn_groups", [])
     return attention_blocker(groups, runner.num_speculative_steps)
 

@@ -18,7 +18,7 @@ class HistoryDrafter(Drafter):
         if state.context.step_kind != SpecStepKind.FIRST_PROPOSAL:
             return
         self.speculator.propose(
-            self.input_batch(state),
+            self.input_batch(state.shape, state.batch.rows),
             attn_metadata=None,
             slot_mappings=None,
             last_hidden_states=None,

@@ -7,8 +7,7 @@ rounds call the passes that those graphs hold.
 from collections.abc import Sequence
 
 import torch
-from vllm.config import CUDAGraphMode
-from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator as standalone
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as dependent
@@ -20,10 +19,11 @@ from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.attention import StaticAttention, map_block_tables
 from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.upstream import speculator as passes
+from vllm_plugin_zero.upstream.sampler import draft_temperature
 
-_EAGER = CUDAGraphMode.NONE
 # A pass's token count, and its attention metadata and slot mappings.
-FirstPass = tuple[int, tuple[object, ...]]
+FirstPass = tuple[int, AttentionState]
 
 
 class ModelDrafter(Drafter):
@@ -31,6 +31,7 @@ class ModelDrafter(Drafter):
         super().set_up()
         buffers, groups = self.speculator.input_buffers, self.speculator.attn_groups
         self._decode_attention = StaticAttention(self.runner, buffers, groups)
+        self._temperature = self.fixed(draft_temperature(self.runner.sampler))
 
     def plan(self, shape: RoundShape) -> None:
         super().plan(shape)
@@ -48,28 +49,27 @@ class ModelDrafter(Drafter):
 
     def propose(self, state: RoundState) -> None:
         speculator, (size, drafts, _) = self.speculator, state.shape
-        scored, live_rows = self.input_batch(state), state.context.accepted_seq_ids
+        scored, live_rows = (
+            self.input_batch(state.shape, state.batch.rows),
+            state.context.accepted_seq_ids,
+        )
         step = state.context.num_proposals - 1
         with self.runner.draft_context():
             speculator.current_draft_step.fill_(step)
             if state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
-                speculator._copy_request_inputs(
-                    size, live_rows, self.queries.temperature, self.queries.seeds
+                seeds = self.queries.seeds
+                passes.load_sampling_state(
+                    speculator, live_rows, self._temperature, seeds
                 )
-                tokens, attention = self._load_first_pass(state, scored)
-                speculator.on_prefill_begin(size)
-                speculator._prefill(size, tokens, *attention, None, _EAGER)
-                speculator.on_prefill_end(size)
+                first = self._load_first_pass(state, scored)
+                passes.run_first_pass(speculator, size, *first)
                 return
 
             if step == 1:
-                padded = BatchExecutionDescriptor(_EAGER, num_tokens=size, num_reqs=size)
-                rejected = state.batch.num_rejected
-                speculator._prepare_decode_inputs(scored, rejected, size, False, padded)
-                speculator.on_multi_step_decode_begin(size)
+                passes.begin_decode_passes(speculator, scored, state.batch.num_rejected)
             positions = speculator.input_buffers.positions
             attention = self._decode_attention.refresh(live_rows, positions, 1)
-            speculator._decode(size, size, *attention, None, _EAGER, drafts)
+            passes.run_decode_pass(speculator, size, attention, drafts)
             if step == drafts - 1:
                 speculator.on_multi_step_decode_end(size)
 

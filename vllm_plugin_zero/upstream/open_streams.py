@@ -1,9 +1,10 @@
 """Ends open streams at shutdown, so that the server does not wait for them forever.
 
-vLLM kills the engine, perhaps before it has sent its aborts, and then cancels the
-task that would report its death to the streams. A burst in flight delays those aborts.
+Before 0.36, vLLM kills the engine, perhaps before it has sent its aborts, and then
+cancels the task that would report its death to the streams. A burst delays those aborts.
 """
 
+import inspect
 from collections.abc import Callable
 
 from vllm.utils.async_utils import run_in_loop
@@ -13,9 +14,14 @@ from vllm.v1.engine.exceptions import EngineDeadError
 from vllm_plugin_zero.hijack.registry import apply_hijack
 
 
+def is_needed() -> bool:
+    return "propagate_error" not in inspect.unwrap(AsyncLLM.shutdown).__code__.co_names
+
+
 def apply() -> None:
-    reason = "fail the streams that shutdown would leave waiting"
-    apply_hijack(AsyncLLM, "shutdown", _shutdown, mode="wrap", reason=reason)
+    if is_needed():
+        reason = "fail the streams that shutdown would leave waiting"
+        apply_hijack(AsyncLLM, "shutdown", _shutdown, mode="wrap", reason=reason)
 
 
 def _shutdown(

@@ -1,0 +1,98 @@
+"""Finds the features that a change within a supported release of vLLM puts at risk.
+
+contract.toml lists the entries, and digests.json what they are in each release.
+`python -m vllm_plugin_zero.upstream.contract` records those of the installed one.
+"""
+
+import json
+import tomllib
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+from vllm_plugin_zero.upstream import kernels, source
+from vllm_plugin_zero.upstream.releases import SUPPORTED, installed_release
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+DIGESTS = Path(__file__).with_name("digests.json")
+Part = Literal["rounds", "cpu"]
+
+
+class Entry(NamedTuple):
+    part: Part
+    feature: str
+    module: str  # Within `vllm`.
+    name: str
+
+    def __str__(self) -> str:
+        return f"vllm.{self.module}.{self.name}"
+
+
+@cache
+def entries() -> list[Entry]:
+    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    parts: tuple[Part, ...] = "rounds", "cpu"
+    return [
+        Entry(part, feature, module, name)
+        for part in parts
+        for feature, modules in listed[part].items()
+        for module, names in modules.items()
+        for name in names
+    ] + [
+        Entry("cpu", feature, *f"v1.{original.name}".rsplit(".", 1))
+        for feature, originals in kernels.BY_FEATURE.items()
+        for original in originals.values()
+    ]
+
+
+@cache
+def changed(part: Part) -> list[Entry]:
+    """For a release without digests, the entries that differ from the newest with."""
+    recorded = json.loads(DIGESTS.read_text("utf-8"))
+    known = recorded.get(installed_release()) or [*recorded.values()][-1]
+    return [
+        entry
+        for entry in entries()
+        if entry.part == part
+        and source.digest(entry.module, entry.name) != known.get(str(entry), "")
+    ]
+
+
+def breach(part: Part, config: "VllmConfig") -> Entry | None:
+    """A changed entry of a feature that this engine uses."""
+    return next((e for e in changed(part) if _features(config).get(e.feature)), None)
+
+
+def _features(config: "VllmConfig") -> dict[str, object]:
+    model, speculation = config.model_config, config.speculative_config
+    method = speculation.method if speculation else ""
+    return {
+        "any model": True,
+        "M-RoPE": model.uses_mrope,
+        "hybrid models": model.is_hybrid,
+        "experts": model.is_moe,
+        "LoRA": config.lora_config,
+        "sleep mode": model.enable_sleep_mode,
+        "thinking budgets": config.reasoning_config,
+        "speculation": speculation,
+        "ngram drafts": method.startswith("ngram"),
+        "suffix drafts": method == "suffix",
+        "draft models": method and not method.startswith(("ngram", "suffix")),
+    }
+
+
+def _record() -> None:
+    current = {str(e): source.digest(e.module, e.name) for e in entries()}
+    if missing := [name for name, digest in current.items() if digest is None]:
+        raise SystemExit(f"vLLM {installed_release()} lacks {', '.join(missing)}")
+    for entry in (*changed("rounds"), *changed("cpu")):
+        print(f"Review {entry}: {entry.feature} ({entry.part})")
+    recorded = json.loads(DIGESTS.read_text("utf-8")) | {installed_release(): current}
+    kept = {release: recorded[release] for release in SUPPORTED if release in recorded}
+    DIGESTS.write_text(json.dumps(kept, indent=1) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    _record()

@@ -1,0 +1,66 @@
+"""vLLM's model runner and worker, with public hooks for the private ones that we need."""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu_worker import Worker
+
+
+class _BookkeepingDone(Exception):
+    """Leaves `execute_model` before it prepares a forward pass."""
+
+
+class BaseRunner(GPUModelRunner):
+    _bookkeeping_only = False
+
+    def apply_schedule(self, step: SchedulerOutput) -> None:
+        """Do all that `execute_model` does before it looks at the step's batch."""
+        self._bookkeeping_only = True
+        try:
+            with suppress(_BookkeepingDone):
+                super().execute_model(step)
+        finally:
+            self._bookkeeping_only = False
+
+    def gather_batch_req_state(self, *args: Any, **kwargs: Any) -> Any:
+        if self._bookkeeping_only:
+            raise _BookkeepingDone
+        return super().gather_batch_req_state(*args, **kwargs)
+
+    def remove_request(self, request_id: str) -> bool:
+        """Called for each request that leaves, whether finished or preempted."""
+        return super()._remove_request(request_id)
+
+    def _remove_request(self, req_id: str) -> bool:
+        return self.remove_request(req_id)
+
+    def activate_adapters(
+        self, ids_by_token: tuple[int, ...], adapters: set[LoRARequest]
+    ) -> None:
+        """For a batch in which every token yields logits."""
+        self._set_active_loras(ids_by_token, ids_by_token, adapters)
+
+
+class BaseWorker(Worker):
+    def make_model_runner(self) -> GPUModelRunner:
+        """Called by vLLM's `init_device`."""
+        raise NotImplementedError
+
+    def _make_model_runner(self) -> GPUModelRunner:
+        return self.make_model_runner()
+
+    def use_sleep_backend(self, backend: SleepModeBackend) -> None:
+        self._sleep_mode_backend = backend
+
+    def sleep_parameters(self) -> list[torch.nn.Parameter]:
+        """Of the model and of its drafter."""
+        return [*self._get_sleep_parameters(self.get_model()).values()]
+
+    def discardable_storage(self) -> set[int]:
+        """The addresses of the weights that sleep level 2 may free."""
+        return self._discardable_parameters(self.get_model())

@@ -1,0 +1,54 @@
+"""The parts of vLLM's sampler that rounds share with stock steps."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+T = TypeVar("T")
+
+
+def logits_processor(sampler: Sampler, kind: type[T]) -> T:
+    [processor] = (p for p in sampler.logits_processors if type(p) is kind)
+    return processor
+
+
+def draft_temperature(sampler: Sampler) -> UvaBackedTensor:
+    """Each request's temperature for drafting. Before 0.36 it is the target's."""
+    states = sampler.sampling_states
+    return getattr(states, "draft_temperature", states.temperature)
+
+
+def verification_options(
+    rejection_sampler: Any, fixed: Callable[[UvaBackedTensor], torch.Tensor]
+) -> dict[str, Any]:
+    """The engine's settings for `rejection_sample`. `fixed` pins a value's address."""
+    sampler = rejection_sampler.sampler
+    options = {"use_fp64": sampler.use_fp64_gumbel}
+    if (
+        drafting := draft_temperature(sampler)
+    ) is not sampler.sampling_states.temperature:
+        options["draft_temperature"] = fixed(drafting)
+    return options
+
+
+def top_k_scratch() -> list[torch.Tensor]:
+    """The buffers of the top-k kernels, which vLLM frees when it needs larger ones.
+
+    Each release names them differently, so this takes all that the module's
+    dictionaries hold.
+    """
+    found: list[torch.Tensor] = []
+    pending = [v for name, v in vars(topk_topp_triton).items() if name != "__builtins__"]
+    while pending:
+        match pending.pop():
+            case dict() as table:
+                pending += table.values()
+            case tuple() | list() as values:
+                pending += values
+            case torch.Tensor() as tensor:
+                found.append(tensor)
+    return found

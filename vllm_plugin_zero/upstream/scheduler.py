@@ -1,0 +1,40 @@
+"""vLLM's scheduler, with public hooks for the private ones that we need."""
+
+from typing import Any
+
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.request import Request
+
+
+class BaseScheduler(Scheduler):
+    """A subclass overrides the public methods, and calls them for vLLM's own work."""
+
+    def advance_requests(self, step: SchedulerOutput) -> None:
+        """Count a step's tokens as computed, once the step is complete."""
+        super()._update_after_schedule(step)
+
+    def append_tokens(
+        self, request: Request, tokens: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        """Returns the tokens up to the first stop, and whether there was one."""
+        return super()._update_request_with_output(request, tokens, is_stale)
+
+    def forget_request(self, request_id: str) -> None:
+        """Called once for each request that has finished."""
+
+    def take_blocks_to_zero(self) -> list[int]:
+        """The blocks allocated since the last call, if the cache needs them zeroed."""
+        return self._get_new_block_ids_to_zero() or []
+
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        self.advance_requests(scheduler_output)
+
+    def _update_request_with_output(
+        self, request: Request, new_token_ids: list[int], is_stale: bool = False
+    ) -> tuple[list[int], bool]:
+        return self.append_tokens(request, new_token_ids, is_stale)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self.forget_request(request.request_id)
+        return super()._free_request(request, *args, **kwargs)
