@@ -28,6 +28,18 @@ def parse_arguments(
     return arguments
 
 
+def download(model: str) -> str:
+    """The folder of a model's main branch.
+
+    vLLM would ask for the branch's commit, whose files some mirrors do not list.
+    """
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    names = [name for name in list_repo_files(model) if "/" not in name]
+    paths = [hf_hub_download(model, name) for name in names]
+    return str(Path(paths[0]).parent)
+
+
 def byte_tokenizer(eos: int = 2) -> Any:
     """One token for each byte, so that characters often span several tokens."""
     import tokenizers

@@ -9,10 +9,10 @@ import pytest
 import torch
 import transformers
 
+from benchmarks.common import SMALL, download
 from tests.engines import Engine, greedy
 from tests.forks import serve
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MESSAGES = [{"role": "user", "content": "Name the capital of France in one sentence."}]
 CITY = {
     "type": "object",
@@ -29,15 +29,19 @@ def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
     flags = "--dtype float32 --enable-auto-tool-choice --tool-call-parser hermes"
     flags += " --max-logprobs 21"
-    with serve(MODEL, folder, *flags.split(), VLLM_ZERO_BURST_MS="0") as running:
+    with serve(
+        download(SMALL), folder, *flags.split(), VLLM_ZERO_BURST_MS="0"
+    ) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def reference():
+def reference(server):
     """The tokens and text that transformers answers, ending in EOS."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(server.model)
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        server.model, dtype=torch.float32
+    )
     inputs = tokenizer.apply_chat_template(
         MESSAGES, add_generation_prompt=True, return_tensors="pt", return_dict=True
     )
