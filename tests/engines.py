@@ -20,6 +20,11 @@ needs_draft_temperature = pytest.mark.skipif(
 )
 
 
+def slow(*values):
+    """A test's parameters that the quick tier leaves out."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 class Answer(NamedTuple):
     tokens: list
     finish_reason: str

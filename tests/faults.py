@@ -3,7 +3,9 @@
 from unittest.mock import patch
 
 from vllm_plugin_zero.stages import truncation
+from vllm_plugin_zero.stages.adapters import Adapters
 from vllm_plugin_zero.stages.forward import Forward
+from vllm_plugin_zero.stages.kv_blocks import KvBlocks
 
 
 def _scoring(change):
@@ -44,3 +46,25 @@ def stale_positions():
         run(stage, state)
 
     return patch.object(Forward, "run", at_position_0)
+
+
+def idle(stage):
+    """The stage does nothing in a round."""
+    return lambda: patch.object(stage, "run", lambda *args: None)
+
+
+def one_block():
+    """A round finds a request's first KV block in place of its second."""
+    load = KvBlocks.load
+
+    def first_block_again(stage, *args):
+        load(stage, *args)
+        for table in stage.runner.block_tables.input_block_tables:
+            table[:, 1] = table[:, 0]
+
+    return patch.object(KvBlocks, "load", first_block_again)
+
+
+def adapters_ignored():
+    load = Adapters.load
+    return patch.object(Adapters, "load", lambda stage, _, shape: load(stage, [], shape))

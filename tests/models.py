@@ -56,6 +56,10 @@ def save_randomised(folder, build, config, seed=0, noise=0.0):
                 weight.add_(torch.randn_like(weight) * (0.1 if "bias" in name else 0.2))
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight) * noise)
+        # A default such as a router's bias of 0 would hide code that ignores it.
+        for value in model.state_dict().values():
+            if value.is_floating_point() and value.min() == value.max():
+                value.add_(torch.randn_like(value) * 0.2)
     model.save_pretrained(folder)
     return str(folder)
 
@@ -171,8 +175,7 @@ def save_vision_model(folder):
         text_config=transformers.LlamaConfig(**SHAPE),
         image_token_index=tokenizer.convert_tokens_to_ids("~"),
     )
-    torch.manual_seed(0)
-    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    save_randomised(folder, transformers.LlavaForConditionalGeneration, config)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 16}, crop_size=16),
         tokenizer,

@@ -113,6 +113,7 @@ def test_limits_that_come_from_the_model(tmp_path):
             small.llm.generate({"prompt_token_ids": PROMPT}, lora_request=adapter)
 
 
+@pytest.mark.slow
 @patch.object(envs, "VLLM_WORKER_MULTIPROC_METHOD", "spawn")
 def test_beside_a_serving_engine_with_a_smaller_vocabulary(engine, llama):
     """That engine has a process of its own, and so decodes what it is sent."""

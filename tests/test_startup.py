@@ -68,6 +68,7 @@ def test_the_platform_table(hardware, monkeypatch, present, off, on):
         assert register_platform() == expected
 
 
+@pytest.mark.slow
 def test_stepping_aside_for_another_plugin(tmp_path):
     install_rival(tmp_path, "vllm.platforms.interface.UnspecifiedPlatform")
     result = run_python(
@@ -104,6 +105,7 @@ def test_an_unsupported_vllm(monkeypatch, zero_log):
     assert "the plugin is inactive" in zero_log.text
 
 
+@pytest.mark.slow
 def test_a_malformed_switch_stops_start_up():
     result = run_python("from vllm import LLM; LLM('x')", VLLM_ZERO_OVERHEAD="enabled")
     assert result.returncode != 0
@@ -137,6 +139,7 @@ def test_falling_to_the_cpu_is_announced(zero_log):
     assert "runs vLLM on the CPU" in zero_log.text
 
 
+@pytest.mark.slow
 def test_importing_is_light_and_patches_nothing():
     result = run_python(
         "import sys, vllm_plugin_zero\n"

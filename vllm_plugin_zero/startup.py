@@ -84,11 +84,12 @@ def activate() -> None:
         stop_sequences.apply()
         stream_status.apply()
     if ours:
-        from vllm_plugin_zero.serving import admission
+        from vllm_plugin_zero.serving import admission, failed_requests
         from vllm_plugin_zero.upstream import open_streams
 
         open_streams.apply()
         admission.apply()
+        failed_requests.apply()
     _install_metrics(ours)
     _register_quantization()
 

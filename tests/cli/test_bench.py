@@ -10,6 +10,7 @@ from vllm_plugin_zero.cli.engine_process import Run
 from vllm_plugin_zero.cli.harness import Comparison
 
 
+@pytest.mark.slow
 def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
     results, chart = tmp_path / "out.json", tmp_path / "out.png"
     options = (
@@ -29,6 +30,7 @@ def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
     assert not rows["batch 3", "control"]["counters"].get("bursts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [

@@ -22,6 +22,7 @@ def doctor(**env):
     return run("vllm-zero", "doctor", **env)
 
 
+@pytest.mark.slow
 def test_a_sound_installation():
     result = doctor(VLLM_ZERO_MAX_ROUNDS="8")
     assert result.returncode == 0, result.stdout + result.stderr
@@ -59,6 +60,7 @@ def test_what_would_become_of_a_model(llama, capsys, flags, status, verdict):
     assert f"{llama} {verdict}" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_a_refusal_is_one_line_with_the_way_round(llama):
     result = run("vllm", "serve", llama, "--host", "127.0.0.1", "--kv-cache-dtype", "fp8")

@@ -64,7 +64,7 @@ def _words(codes, bits, order=None):
     return (codes << torch.arange(0, 32, bits)).sum(-1).int()
 
 
-def save_grouped(base, folder, method, bits):
+def save_grouped(base, folder, method, bits, group=GROUP):
     """GPTQ is symmetric, and packs along the inputs. AWQ is neither."""
     source, packed, kept = load_file(f"{base}/model.safetensors"), {}, {}
     top = (1 << bits) - 1
@@ -72,7 +72,7 @@ def save_grouped(base, folder, method, bits):
         if not key.endswith("_proj.weight"):
             packed[key] = kept[key] = weight
             continue
-        groups = weight.T.unflatten(0, (-1, GROUP))
+        groups = weight.T.unflatten(0, (-1, group))
         low, high = groups.amin(1, True), groups.amax(1, True)
         if method == "gptq":
             low, high = torch.minimum(low, -high), torch.maximum(high, -low)
@@ -85,13 +85,13 @@ def save_grouped(base, folder, method, bits):
         codes, zeros, name = codes.flatten(0, 1), zeros[:, 0], key.removesuffix("weight")
         if method == "gptq":
             words = _words(codes.T, bits).T, _words(zeros - 1, bits)
-            packed[f"{name}g_idx"] = torch.arange(len(codes)).int() // GROUP
+            packed[f"{name}g_idx"] = torch.arange(len(codes)).int() // group
         else:
             words = (_words(x, bits, [0, 2, 4, 6, 1, 3, 5, 7]) for x in (codes, zeros))
         packed[f"{name}qweight"], packed[f"{name}qzeros"] = words
         packed[f"{name}scales"] = scales[:, 0]
     options = {"gptq": {"sym": True, "desc_act": False}, "awq": {"zero_point": True}}
-    scheme = {"quant_method": method, "bits": bits, "group_size": GROUP} | options[method]
+    scheme = {"quant_method": method, "bits": bits, "group_size": group} | options[method]
     return (
         _save(base, folder / "packed", packed, quantization_config=scheme),
         _save(base, folder / "twin", kept),

@@ -81,6 +81,7 @@ def test_a_compiler_setting_is_part_of_the_key(build, monkeypatch):
     assert build(HELPERS).cache_hits == 0
 
 
+@pytest.mark.slow
 def test_every_process_gives_our_kernels_the_same_keys():
     script = """
 import gc

@@ -56,10 +56,12 @@ def run(script, *arguments, **env):
     return result.stdout
 
 
+@pytest.mark.slow
 def test_kernels_are_right_at_the_other_width(tmp_path):
     assert " passed" in run(OTHER_WIDTH, NUMBA_CACHE_DIR=str(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="compiles for x86-64")
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 def test_products_use_the_hosts_instructions(tmp_path, name):

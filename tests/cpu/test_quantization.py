@@ -79,6 +79,7 @@ def test_a_checkpoint_gives_what_its_dequantised_weights_give(base, tmp_path, na
         assert sum(p.nbytes for p in layer.parameters()) < 1.2 * 64 * 128
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "bits", "options"),
     [
@@ -120,6 +121,7 @@ def test_speculation_sleep_and_reloading(base):
         assert engine.stats["accepted"] > 30
 
 
+@pytest.mark.slow
 def test_tensor_parallelism(base, tmp_path):
     """Each rank rounds its own shard, so a near-tie may fall otherwise than on one."""
     flags = "--quantization zero_int8 --dtype float32 --tensor-parallel-size 2"
@@ -133,6 +135,19 @@ def test_tensor_parallelism(base, tmp_path):
         logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
         shortfalls = logits.amax(-1) - logits[range(12), answer]
         assert shortfalls.max() < 0.1 * logits.std()
+
+
+@pytest.mark.slow
+def test_a_group_that_two_ranks_would_share_is_refused(tmp_path):
+    shape = {"hidden_size": 128, "head_dim": 64, "intermediate_size": 384}
+    base = save_model(tmp_path / "base", "llama", **shape)
+    model, _ = save_grouped(base, tmp_path, "awq", 4, group=128)
+    flags = "--dtype float16 --tensor-parallel-size 2 --gpu-memory-utilization 0.2"
+    with (
+        pytest.raises(RuntimeError, match="groups of 128, of which a layer's 192 inputs"),
+        serve(model, tmp_path, *flags.split()),
+    ):
+        pass
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,7 @@ def whole_numbers(rows, depth):
     return x
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize(
     ("columns", "depth", "groups", "asymmetric"),

@@ -137,6 +137,7 @@ def test_kernels_in_a_running_engine(tmp_path, name, kernels):
     assert kernels <= compared
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "name", ["plain", "ngram", "suffix", "near-copy", "eagle3", "mtp"]
 )

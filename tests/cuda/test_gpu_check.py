@@ -1,10 +1,13 @@
 import json
 import sys
 
+import pytest
+
 from benchmarks.gpu_check import __main__ as gpu_check
 from benchmarks.gpu_check.summary import summarise
 
 
+@pytest.mark.slow
 def test_a_stage_that_fails_or_hangs_does_not_stop_the_next(tmp_path, monkeypatch):
     bodies = {"fails": "1 / 0", "hangs": "__import__('time').sleep(600)", "works": "pass"}
     for name, body in bodies.items():

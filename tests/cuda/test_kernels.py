@@ -37,6 +37,7 @@ def test_each_kernel_equals_its_numba_twin(module, name, width):
             torch.testing.assert_close(tensors(before), after["cpu"])
 
 
+@pytest.mark.slow
 @pytest.mark.cuda_compile
 def test_kernels_compile_without_spills(tmp_path):
     # The interpreter is chosen as Triton is imported, so this needs its own process.

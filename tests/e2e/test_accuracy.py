@@ -19,6 +19,7 @@ def teacher_forced(ids, dtype):
     return torch.stack(rows).gather(2, ids[:, 1:, None])[..., 0]
 
 
+@pytest.mark.slow
 @pytest.mark.cpu
 def test_bfloat16_is_as_close_to_float32_as_in_transformers():
     text = (Path(__file__).parents[2] / "LICENSE").read_text()

@@ -38,6 +38,7 @@ def test_llama_through_the_transformers_backend(llama, stock):
     assert zero.stats["burst_tokens"] == 2 * 39
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_16_bit_differs_from_transformers_only_at_near_ties(tmp_path, name, dtype):

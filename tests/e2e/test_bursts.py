@@ -7,7 +7,7 @@ import pytest
 from vllm import SamplingParams
 from vllm.sampling_params import RepetitionDetectionParams
 
-from tests.engines import MAX_MODEL_LEN, Engine, greedy
+from tests.engines import MAX_MODEL_LEN, Engine, greedy, slow
 from tests.models import EOS, random_prompts
 
 BURST_LENGTHS = [1, 2, 3, 8, 16]
@@ -46,7 +46,7 @@ def test_max_tokens_at_every_offset(zero, stock, rounds):
     zero.assert_idle()
 
 
-@pytest.mark.parametrize("rounds", BURST_LENGTHS)
+@pytest.mark.parametrize("rounds", [n if n == 3 else slow(n) for n in BURST_LENGTHS])
 @pytest.mark.parametrize("kind", ["id", "sequence"])
 def test_the_device_stops_a_row_at_every_offset(zero, stock, rounds, kind):
     prompt = PROMPTS[2]

@@ -13,7 +13,7 @@ from vllm.ray.ray_env import get_env_vars_to_copy
 from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
-from tests.engines import Engine, greedy
+from tests.engines import Engine, greedy, slow
 from tests.forks import serve
 from tests.structures import REGEX, structured
 from vllm_plugin_zero.config import SWITCH_VARIABLES
@@ -166,7 +166,9 @@ def test_the_tables_are_complete():
     assert all(f"`{name}`" in "".join(CLAIMS) for name in OPTIONS)
 
 
-@pytest.mark.parametrize("feature", CLAIMS)
+@pytest.mark.parametrize(
+    "feature", [slow(name) if "parallelism" in name else name for name in CLAIMS]
+)
 def test_the_claim(feature, pair, llama, tmp_path):
     if mock_gpu.is_active() and feature in ONLY_EXPECTED:
         pytest.skip("the table says that this has not run")

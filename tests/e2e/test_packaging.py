@@ -6,6 +6,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parents[2]
 # Triton comes first here, as it does in many scripts.
 SCRIPT = """
@@ -23,6 +25,7 @@ for options in ({}, {"use_fp64_gumbel": True, "enforce_eager": True}):
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_runs_two_engines_with_cold_caches(llama, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(

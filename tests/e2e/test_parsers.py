@@ -9,7 +9,7 @@ from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionReque
 from vllm.parser.parser_manager import ParserManager
 from vllm.plugins import load_general_plugins
 
-from tests.e2e.test_serve import MODEL
+from benchmarks.common import SMALL, download
 
 ARGUMENTS = {"city": "Zürich"}
 CALL = json.dumps({"name": "weather", "arguments": ARGUMENTS}, ensure_ascii=False)
@@ -46,7 +46,7 @@ REQUEST = ChatCompletionRequest(
 @pytest.fixture(scope="module")
 def tokenizer():
     load_general_plugins()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(download(SMALL))
     tags = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>"]
     tokenizer.add_tokens(tags)
     return tokenizer

@@ -14,6 +14,7 @@ from tests.e2e.test_fallbacks import PROMPTS, assert_runs_stock_steps
 from tests.engines import Engine, greedy
 from tests.forks import CONTEXT
 from vllm_plugin_zero.engine import runner
+from vllm_plugin_zero.stages.pipeline import FINISHING
 
 
 @pytest.mark.parametrize(
@@ -30,6 +31,27 @@ def test_a_wrong_round_means_stock_steps(llama, stock, zero_log, fault, reason, 
     with fault(), Engine(llama, bursts=False, max_num_seqs=3) as engine:
         assert_runs_stock_steps(zero_log, stock, engine, reason)
     assert cause in zero_log.text
+
+
+THINKING = {"reasoning_config": {"reasoning_start_str": "a", "reasoning_end_str": "b"}}
+STAGE_FAULTS = [
+    *(
+        (stage.name, faults.idle(stage), THINKING)
+        for stage in FINISHING
+        if stage.optional and stage.name not in ("temperature", "logprobs")
+    ),
+    ("KV blocks", faults.one_block, {}),
+    ("adapters", faults.adapters_ignored, {"enable_lora": True}),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "fault", "options"), STAGE_FAULTS, ids=[name for name, *_ in STAGE_FAULTS]
+)
+def test_each_stage_brings_a_request(llama, zero_log, name, fault, options):
+    with fault(), Engine(llama, bursts=False, **options) as engine:
+        assert engine.runner.blocker == "self-check failed"
+    assert f"with the {name} stage, a round" in zero_log.text
 
 
 def test_rounding_is_no_fault(llama):

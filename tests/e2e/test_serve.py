@@ -140,7 +140,7 @@ def test_a_malformed_stop_sequence_is_http_400(server, value, stream):
         ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1024"),
         ({"allowed_token_ids": list(range(1025))}, "1024"),
         ({"stop_token_ids": list(range(10, 138)), "min_tokens": 1}, "128"),
-        ({"top_k": 2**70}, r"2\*\*64 - 1"),
+        ({"top_k": 2**70}, rf"2\*\*64 - 1|{2**63 - 1}"),  # 0.36 has its own limit.
         ({"bad_words": ["a b " * 600]}, "1024"),  # One of vLLM's own checks.
     ],
 )

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests import models
 from tests.e2e import traffic
-from tests.engines import MAX_MODEL_LEN, Engine, greedy, needs_draft_temperature
+from tests.engines import MAX_MODEL_LEN, Engine, greedy, needs_draft_temperature, slow
 from tests.models import random_prompts
 
 K = 4
@@ -87,7 +87,7 @@ def trio(request, tmp_path_factory):
 
 
 @pytest.mark.parametrize("drafts", [K, K // 2, 0])
-@pytest.mark.parametrize("rounds", [1, 3, 16])
+@pytest.mark.parametrize("rounds", [slow(1), 3, slow(16)])
 def test_greedy_equals_plain_decoding(trio, rounds, drafts):
     with trio.zero.bursts_of(rounds, drafts):
         trio.check(PROMPTS, greedy(50))
@@ -166,6 +166,7 @@ def test_stops_within_accepted_tokens(trio):
                 )
 
 
+@pytest.mark.slow
 def test_the_model_length_limit(trio):
     for room in (*range(1, K + 3), 2 * K + 3, 40):
         prompts = random_prompts([MAX_MODEL_LEN - room, 10])
@@ -210,6 +211,7 @@ def test_the_drafts_kv_survives_preemption_and_the_prefix_cache(cramped):
         assert counts["accepted"] == counts["proposed"]
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(scenario=traffic.scenarios([0]), rounds=st.sampled_from([1, 3, 16]))
 def test_random_traffic_loses_no_token_and_no_block(cramped, scenario, rounds):

@@ -108,6 +108,7 @@ def assert_nothing_survives(server, send):
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
 
 
+@pytest.mark.slow
 def test_ctrl_c_leaves_no_process(model, tmp_path):
     with serve(model, tmp_path, launch=run_vllm) as server:
         assert_nothing_survives(server, lambda pid: os.killpg(pid, signal.SIGINT))

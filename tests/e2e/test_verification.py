@@ -67,6 +67,7 @@ def p_value(llama, draft, expected, method, **more):
     return torch.special.gammaincc(*half).item(), set(seen) - set(expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["greedy", "probabilistic"])
 def test_the_distribution_is_the_targets(llama, draft, expected, method):
     p, impossible = p_value(llama, draft, expected, method)
@@ -83,6 +84,7 @@ def test_so_it_is_with_a_draft_temperature(llama, draft, expected):
     assert not impossible
 
 
+@pytest.mark.slow
 def test_a_wrong_verifier_is_caught(llama, draft, expected):
     verify = sample.rejection_sample
 

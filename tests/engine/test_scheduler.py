@@ -64,6 +64,7 @@ def test_blocks_written_by_bursts_serve_as_prefix_cache(zero, llama):
     assert list(output.outputs[0].token_ids) == first.tokens[60:]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(scenario=traffic.scenarios([0, 0.8]), rounds=st.sampled_from([1, 2, 3, 8, 16]))
 def test_random_traffic_loses_no_token_and_no_block(cramped, stock, scenario, rounds):
@@ -127,7 +128,7 @@ def test_a_prefill_holds_back_no_finished_tokens(cramped):
     cramped.assert_idle()
 
 
-def test_only_an_admissible_request_shortens_bursts(cramped):
+def test_a_request_that_vllm_left_waiting_shortens_no_burst(cramped):
     with cramped.bursts_of(8):
         # The fifth request has no seat.
         plans = planned_rounds(cramped, [[5 + i] for i in range(5)], greedy(17))
@@ -144,7 +145,7 @@ def test_only_an_admissible_request_shortens_bursts(cramped):
             for _ in range(3):
                 front.step()
         cramped.scheduler.set_pause_state(paused.UNPAUSED)
-    assert cramped.stats["rounds"] == cramped.stats["bursts"] == 3
+    assert (cramped.stats["rounds"], cramped.stats["bursts"]) == (24, 3)
     while front.has_unfinished_requests():
         front.step()
     cramped.assert_idle()

@@ -62,6 +62,7 @@ def test_a_request_alone_is_never_preempted(pair):
     spy.assert_not_called()
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(scenario=traffic.scenarios([0]), rounds=st.sampled_from([3, 16, 64]))
 def test_random_traffic_finishes(pair, scenario, rounds):

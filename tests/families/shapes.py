@@ -39,7 +39,7 @@ def _tokenizer(**named):
     return tokenizer, {n: tokenizer.convert_tokens_to_ids(t) for n, t in named.items()}
 
 
-def save_qwen3_vl(folder):
+def _save_qwen_vl(folder, model_class, text, vision):
     tokenizer, ids = _tokenizer(
         image_token="<|image_pad|>",
         video_token="<|video_pad|>",
@@ -47,15 +47,16 @@ def save_qwen3_vl(folder):
         vision_end_token="<|vision_end|>",
     )
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
-    config = transformers.Qwen3VLConfig(
+    config = model_class.config_class(
         text_config=SHAPE
+        | text
         | {"vocab_size": 260, "rope_parameters": rope | {"mrope_interleaved": True}},
         vision_config=_VISION
+        | vision
         | {
             "depth": 2,
             "num_heads": 2,
             "out_hidden_size": HIDDEN,
-            "deepstack_visual_indexes": [0],
             "num_position_embeddings": 16,
             "initializer_range": 0.1,
         },
@@ -68,7 +69,68 @@ def save_qwen3_vl(folder):
         tokenizer,
         transformers.Qwen3VLVideoProcessor(**size),
     ).save_pretrained(folder)
-    return save_randomised(folder, transformers.Qwen3VLForConditionalGeneration, config)
+    return save_randomised(folder, model_class, config)
+
+
+def save_qwen3_vl(folder):
+    model_class = transformers.Qwen3VLForConditionalGeneration
+    return _save_qwen_vl(folder, model_class, {}, {"deepstack_visual_indexes": [0]})
+
+
+def save_qwen3_5_vl(folder):
+    text = _DELTA | {"head_dim": 128}  # A quarter of which is rotated.
+    return _save_qwen_vl(folder, transformers.Qwen3_5ForConditionalGeneration, text, {})
+
+
+def save_gemma4(folder):
+    named = {
+        f"{name}_token": f"<{name}>"
+        for name in ("boi", "eoi", "image", "boa", "eoa", "audio")
+    }
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=byte_tokenizer().backend_tokenizer,
+        eos_token="#",
+        extra_special_tokens=named,
+    )
+    processor = transformers.Gemma4Processor(
+        transformers.Gemma4AudioFeatureExtractor(),
+        transformers.Gemma4ImageProcessor(patch_size=2, max_soft_tokens=70),
+        tokenizer,
+        transformers.Gemma4VideoProcessor(patch_size=2),
+        image_seq_length=70,
+    )
+    processor.save_pretrained(folder)
+    ids = {f"{n}_id": tokenizer.convert_tokens_to_ids(t) for n, t in named.items()}
+    config = transformers.Gemma4Config(
+        text_config=SHAPE
+        | {
+            "vocab_size": 264,
+            "sliding_window": 20,
+            # The last layer's view of an image could change no later token.
+            "num_hidden_layers": 4,
+            "layer_types": _WINDOWS["layer_types"] * 2,
+            "global_head_dim": 64,
+            "hidden_size_per_layer_input": 0,
+            "use_bidirectional_attention": "vision",
+            "tie_word_embeddings": False,
+        },
+        vision_config=_VISION
+        | {
+            "num_hidden_layers": 1,
+            "num_attention_heads": 2,
+            "num_key_value_heads": 2,
+            "head_dim": 32,
+            "patch_size": 2,
+            "position_embedding_size": 128,
+            "default_output_length": 70,
+            "initializer_range": 0.2,
+        },
+        video_token_id=processor.video_token_id,
+        eoa_token_index=ids.pop("eoa_token_id"),
+        tie_word_embeddings=False,
+        **ids,
+    )
+    return save_randomised(folder, transformers.Gemma4ForConditionalGeneration, config)
 
 
 def save_gemma3(folder):
@@ -136,6 +198,14 @@ FAMILIES = {
     ),
     "Mixtral": _text("mixtral", num_local_experts=4, **_EXPERTS),
     "Qwen3-MoE": _text("qwen3_moe", num_experts=8, moe_intermediate_size=128, **_EXPERTS),
+    "ERNIE 4.5": _text(
+        "ernie4_5_moe",
+        moe_num_experts=8,
+        moe_k=2,
+        moe_intermediate_size=128,
+        moe_num_shared_experts=0,
+        tie_word_embeddings=False,
+    ),
     "gpt-oss": _text("gpt_oss", num_local_experts=4, **_EXPERTS | _WINDOWS),
     "Qwen3.5": _text("qwen3_5_text", max_position_embeddings=1024, **_DELTA),
     "LFM2": _text(
@@ -148,12 +218,16 @@ FAMILIES = {
     "Mamba-2": _text("mamba2", num_heads=4, n_groups=1, state_size=16),
     "LLaVA": save_vision_model,
     "Qwen3-VL": save_qwen3_vl,
+    "Qwen3.5-VL": save_qwen3_5_vl,
     "Gemma 3": save_gemma3,
+    "Gemma 4": save_gemma4,
 }
 HYBRIDS = "Qwen3.5", "LFM2"
 # How a prompt of each vision-language family refers to an image.
 IMAGES = {
     "LLaVA": "~",
     "Qwen3-VL": "<|vision_start|><|image_pad|><|vision_end|>",
+    "Qwen3.5-VL": "<|vision_start|><|image_pad|><|vision_end|>",
     "Gemma 3": "<start_of_image>",
+    "Gemma 4": "<image>",
 }

@@ -27,6 +27,7 @@ ROWS = re.findall(
     (Path(__file__).parents[2] / "docs" / "models.md").read_text(),
     re.M,
 )
+VIDEOS = "Qwen3-VL", "Qwen3.5-VL", "Gemma 4"
 PROMPTS = random_prompts([3, 21])
 PIXELS = np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8)
 
@@ -48,8 +49,8 @@ def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
         with pytest.raises(ValueError, match=r"cannot run on .* CPU platform"):
             Engine(model)
         return
-    options = {"limit_mm_per_prompt": {"video": 0}} if family == "Qwen3-VL" else {}
-    if family == "Qwen3.5" and mock_gpu.is_active():  # FlashInfer's norm has no twin.
+    options = {"limit_mm_per_prompt": {"video": 0}} if family in VIDEOS else {}
+    if "Qwen3.5" in family and mock_gpu.is_active():  # FlashInfer's norm has no twin.
         monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.has_flashinfer", bool)
     if family == "Gemma 4, text" and mock_gpu.is_active():  # Nor has FlashAttention 4.
         options["attention_backend"] = "TRITON_ATTN"

@@ -1,15 +1,12 @@
 """Batches that mix adapters burst, and adapters may come and go between bursts."""
 
-import json
 from functools import partial
 
 import pytest
-import torch
-import transformers
-from safetensors.torch import save_file
 from vllm.lora.request import LoRARequest
 from vllm.platforms import current_platform
 
+from benchmarks.soak.oracle import TARGETS, save_adapter
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import Engine, greedy
 from tests.models import random_prompts, transformers_gaps
@@ -18,27 +15,8 @@ CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
 start = partial(cuda_engine, **UNCOMPILED) if CUDA else Engine
 PROMPTS = random_prompts([4, 9, 6])
-RANK, TOKENS = 8, 12
+TOKENS = 12
 NEAR_TIE = 0.3 if CUDA else 0  # LoRA on CUDA needs 16 bits.
-TARGETS = ["q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "lm_head"]
-
-
-def save_adapter(folder, base, seed):
-    """Also saves the base model with the adapter merged in, and returns where."""
-    model, weights = transformers.AutoModelForCausalLM.from_pretrained(base), {}
-    torch.manual_seed(seed)
-    for name, layer in model.named_modules():
-        if name.rpartition(".")[2] in TARGETS:
-            a = torch.randn(RANK, layer.in_features) * 0.2
-            b = torch.randn(layer.out_features, RANK) * 0.2
-            layer.weight.data += b @ a
-            weights[f"base_model.model.{name}.lora_A.weight"] = a
-            weights[f"base_model.model.{name}.lora_B.weight"] = b
-    model.save_pretrained(merged := folder / "merged")
-    save_file(weights, folder / "adapter_model.safetensors")
-    config = {"r": RANK, "lora_alpha": RANK, "target_modules": TARGETS}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return merged
 
 
 @pytest.fixture(scope="module")

@@ -43,6 +43,7 @@ def test_a_reranker_matches_transformers():
     assert ours == pytest.approx(model(**inputs).logits[:, 0].tolist(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_smolvlm_describes_an_image_through_the_server(tmp_path):
     Image.new("RGB", (96, 96), "red").save(file := io.BytesIO(), "PNG")
     url = f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"

@@ -19,6 +19,8 @@ from vllm import envs
 from tests import models
 from tests.engines import Engine, greedy
 from tests.models import random_prompts
+from tests.stages.test_grammar import compiling
+from tests.structures import structured
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.metrics import recorder
 from vllm_plugin_zero.metrics.hardware import device_name
@@ -272,6 +274,7 @@ def test_the_multimodal_encoder_is_timed(tmp_path):
     assert 0 < encoder < columns["context latency device(ms)"]
 
 
+@pytest.mark.slow
 def test_the_example_with_the_engine_in_its_own_process(llama, tmp_path):
     (tmp_path / "latency.csv").write_bytes(old := (RELEASED / "1.csv").read_bytes())
     script = Path(__file__).parents[2] / "examples" / "latency.py"
@@ -315,3 +318,15 @@ def test_the_example_with_the_engine_in_its_own_process(llama, tmp_path):
     assert sum(event["args"]["tokens"] for event in spans["device"]) == 3 * 2 * 32
     for track in spans.values():  # Perfetto drops slices that overlap.
         assert all(a["ts"] + a["dur"] <= b["ts"] + 1 for a, b in pairwise(track))
+
+
+def test_speculation_beside_a_grammar_that_is_still_compiling(llama):
+    ngram = {"method": "ngram", "num_speculative_tokens": 2}
+    params = [greedy(40), greedy(40, **structured("json"))]
+    with Engine(llama, speculative_config=ngram) as engine, engine.bursts_of(2, 2):
+        engine.llm.metric.reset_metric()
+        with compiling(lambda: time.sleep(0.05)):
+            answers = engine.generate(PROMPTS, params)
+        assert engine.stats["burst_tokens"] > 60
+        assert [len(answer.tokens) for answer in answers] == [40, 40]
+        assert engine.llm.get_mlu_metrics().to_dict()["format_version"] == 1

@@ -183,8 +183,10 @@ def quick_gelu(results, a):
 
 @twin("_moe_C::topk_softmax")
 def choose_experts(results, a):
-    require_unset(a, "bias")
-    weights, experts = a.gating_output.float().softmax(-1).topk(a.topk_weights.shape[1])
+    scores = a.gating_output.float().softmax(-1)
+    steered = scores if a.bias is None else scores + a.bias
+    experts = steered.topk(a.topk_weights.shape[1]).indices
+    weights = scores.gather(1, experts)
     a.topk_weights.copy_(weights / weights.sum(-1, True) if a.renormalize else weights)
     a.topk_indices.copy_(experts)
     if a.is_padding is not None:

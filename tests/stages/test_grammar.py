@@ -2,8 +2,11 @@
 
 import random
 import threading
+import time
+from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from unittest.mock import patch
 
 import pytest
@@ -17,6 +20,8 @@ from tests.e2e import traffic
 from tests.e2e.options import assert_same_output
 from tests.engines import Answer, Engine, greedy
 from tests.structures import STRUCTURES, assert_valid, structured
+from vllm_plugin_zero.engine.ranks import TensorParallelRanks
+from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.stages.matchers import Matchers
 
 CUDA = current_platform.is_cuda()
@@ -154,6 +159,101 @@ def test_fixed_text_is_drafted(engine):
     [output] = check(engine, PROMPTS[:1], greedy(80, **structured("json")), rounds=1)
     assert engine.stats["rounds"] < 0.5 * len(output.outputs[0].token_ids)
     assert engine.stats["accepted"] > 20
+
+
+@pytest.mark.parametrize(
+    ("grammar", "text"),
+    [('root ::= "a" root', "a" * 30), ('root ::= ("ab "){70000}', "ab " * 10)],
+    ids=["endless", "long"],
+)
+def test_forced_text_is_read_only_as_far_as_the_drafts_reach(engine, grammar, text):
+    if not engine.drafts or engine.backend != "xgrammar":
+        pytest.skip("needs speculation, and a backend that does not read it all itself")
+    of, lengths = ForcedText.of, []
+
+    def measured(*args):
+        lengths.append(len(forced := of(*args)))
+        return forced
+
+    params = greedy(30, structured_outputs=StructuredOutputsParams(grammar=grammar))
+    with patch.object(ForcedText, "of", measured):
+        [output] = check(engine, PROMPTS[:1], params)
+    assert output.outputs[0].text == text
+    assert set(lengths) == {K}
+    assert engine.stats["rounds"] <= 10
+
+
+def test_a_slow_grammar_ends_its_burst_early(engine):
+    params = [greedy(20, **structured("json")), greedy(20)]
+    with patch.object(engine.runner.executor, "guided_seconds", 1e-9):
+        check(engine, PROMPTS[:2], params, rounds=8)
+        with engine.bursts_of(8, engine.drafts):
+            engine.generate(PROMPTS[:1], params[0])
+    assert engine.stats["rounds"] <= engine.stats["bursts"]
+
+
+def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
+    sizes = {"max_num_seqs": 136, "max_num_batched_tokens": 256, "max_model_len": 16}
+    if CUDA:
+        graphs = {"decode_cudagraph_capture_request_sizes": [136]}
+        sizes["compilation_config"] = UNCOMPILED["compilation_config"] | graphs
+    # Some finish early, and vLLM then fills their rows itself.
+    choice = StructuredOutputsParams(choice=["a", "bcde"])
+    params = [greedy(6, structured_outputs=choice, ignore_eos=False)] * 130
+    fill, batches = Matchers.fill_masks, []
+
+    def counted(matchers, batch, *args):
+        batches.append(len(batch))
+        fill(matchers, batch, *args)
+
+    with start(llama, **sizes) as engine, engine.bursts_of(4):
+        scheduler, front = engine.scheduler, engine.llm.llm_engine
+        engine.runner.executor.device.host_threads = 1
+        for index, each in enumerate(params):
+            front.add_request(str(index), {"prompt_token_ids": [3 + index % 80]}, each)
+        # Make them one batch, however their grammars' compiling goes.
+        while any(not r.structured_output_request.grammar for r in scheduler.waiting):
+            time.sleep(0.01)
+        take, texts = engine.runner._preparations.take_finished, []
+
+        def once_all_are_ready(patience):
+            wait(chain(*engine.runner._preparations._futures.values()))
+            return take(patience)
+
+        with (
+            patch.object(Matchers, "fill_masks", counted),
+            patch.object(
+                engine.runner._preparations, "take_finished", once_all_are_ready
+            ),
+        ):
+            while front.has_unfinished_requests():
+                texts += [o.outputs[0].text for o in front.step() if o.finished]
+    assert max(batches) == len(texts) == 130
+    assert set(texts) == {"a", "bcde"}
+
+
+def test_ranks_agree_on_all_grammars_in_one_collective(engine):
+    compiled, counts = threading.Event(), []
+    front, gather = engine.llm.llm_engine, TensorParallelRanks.gather
+    with (
+        compiling(lambda: compiled.wait(20)),
+        engine.bursts_of(1),
+        patch.object(TensorParallelRanks, "gather", autospec=True) as spy,
+    ):
+        spy.side_effect = gather
+        for name in "abc":
+            params = greedy(5, **structured("regex"))
+            front.add_request(name, {"prompt_token_ids": PROMPTS[0]}, params)
+        while len(engine.scheduler.running) < 3:
+            front.step()
+        for _ in range(4):
+            spy.reset_mock()
+            front.step()
+            counts.append(spy.call_count)
+        compiled.set()
+        while front.has_unfinished_requests():
+            front.step()
+    assert max(counts) == 1
 
 
 @contextmanager

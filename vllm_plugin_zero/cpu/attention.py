@@ -1,5 +1,6 @@
 """vLLM's attention interface, on our CPU kernels."""
 
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import torch
@@ -15,11 +16,22 @@ from vllm.v1.kv_cache_interface import KVCacheLayout, KVCacheSpec
 
 from vllm_plugin_zero.cpu.kernels.attention import attend, attend_within, write_cache
 from vllm_plugin_zero.cpu.refusals import refusal
+from vllm_plugin_zero.upstream.layers import image_ranges
+
+
+@dataclass
+class CpuMetadata:
+    """The kernels read these straight from vLLM's input buffers."""
+
+    query_start_loc: torch.Tensor
+    seq_lens: torch.Tensor
+    block_table_tensor: torch.Tensor
+    max_query_len: int
+    causal: object
+    mm_prefix_range: dict[int, list[tuple[int, int]]] | None
 
 
 class CpuMetadataBuilder(AttentionMetadataBuilder):
-    """The kernels read vLLM's common metadata as it is, straight from its buffers."""
-
     supports_draft_decode_metadata_update = True
 
     def __init__(
@@ -36,10 +48,18 @@ class CpuMetadataBuilder(AttentionMetadataBuilder):
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
         fast_build: bool = False,
-    ) -> CommonAttentionMetadata:
-        return common_attn_metadata
+    ) -> CpuMetadata:
+        common = common_attn_metadata
+        return CpuMetadata(
+            common.query_start_loc,
+            common.seq_lens,
+            common.block_table_tensor,
+            common.max_query_len,
+            common.causal,
+            common.mm_req_doc_ranges,
+        )
 
-    def update_draft_decode_metadata(self, metadata: CommonAttentionMetadata) -> None:
+    def update_draft_decode_metadata(self, metadata: CpuMetadata) -> None:
         pass
 
 
@@ -91,7 +111,7 @@ class CpuAttention(AttentionImpl):
         key: torch.Tensor,
         value: torch.Tensor,
         kv_cache: torch.Tensor,
-        attn_metadata: CommonAttentionMetadata | None,
+        attn_metadata: CpuMetadata | None,
         output: torch.Tensor,
         output_scale: torch.Tensor | None = None,
         output_block_scale: torch.Tensor | None = None,
@@ -121,11 +141,9 @@ class CpuAttention(AttentionImpl):
         )
         return output
 
-    def _visible(
-        self, layer: Any, metadata: CommonAttentionMetadata
-    ) -> torch.Tensor | None:
+    def _visible(self, layer: Any, metadata: CpuMetadata) -> torch.Tensor | None:
         """In some models the tokens of an image also see those after them."""
-        images = metadata.mm_req_doc_ranges
+        images = image_ranges(layer, metadata)
         if metadata.max_query_len == 1 or not images or not any(images.values()):
             return None
         clamps = getattr(layer, "mm_prefix_clamp_sliding_window", False)

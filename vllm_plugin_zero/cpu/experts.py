@@ -7,18 +7,17 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.fused_moe import unquantized_fused_moe_method as stock
 from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedMoeBackend
+from vllm.model_executor.layers.fused_moe.router.cpu_router import CPURouter
 
 from vllm_plugin_zero.cpu.kernels.experts import (
     Projection,
     clamped_swiglu,
     mix_experts,
-    route,
 )
 from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.kernels.pointwise import gelu_tanh, silu_and_mul
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.hijack import apply_hijack
-from vllm_plugin_zero.upstream.layers import custom_ops
 
 _ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "silu": silu_and_mul,
@@ -64,22 +63,22 @@ def install() -> None:
     stock.UnquantizedFusedMoEMethod.register_oot(CpuExperts)
     reason = "the PyPI wheel lacks vLLM's C++ kernels for experts"
     apply_hijack(stock, "select_unquantized_moe_backend", _no_backend, reason=reason)
-    apply_hijack(custom_ops, "topk_softmax", _topk_softmax, reason=reason)
+    reason = "it drops a softmax router's correction bias"
+    apply_hijack(CPURouter, "__init__", _keep_the_bias, mode="wrap", reason=reason)
 
 
 def _no_backend(moe_config: object) -> tuple[UnquantizedMoeBackend, None]:
     return UnquantizedMoeBackend.OOT, None
 
 
-def _topk_softmax(
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-    token_expert_indices: torch.Tensor,
-    gating_output: torch.Tensor,
-    renormalize: bool = False,
-    e_score_correction_bias: torch.Tensor | None = None,
-    is_padding: torch.Tensor | None = None,
+def _keep_the_bias(
+    original: Callable[..., None], self: CPURouter, *args: Any, **kwargs: Any
 ) -> None:
-    if e_score_correction_bias is not None:
-        raise refusal("a router with a correction bias")
-    route(topk_weights, topk_ids, as_rows(gating_output), renormalize)
+    """vLLM's grouped routing applies the bias, and one group is no grouping."""
+    original(self, *args, **kwargs)
+    if (
+        self.e_score_correction_bias is not None
+        and self.scoring_func == "softmax"
+        and not (self.use_grouped_topk or self.custom_routing_function)
+    ):
+        self.use_grouped_topk, self.num_expert_group, self.topk_group = True, 1, 1

@@ -102,7 +102,7 @@ class ZeroCpuWorker(ZeroWorker):
         return CompilationTimes(language_model=0.0, encoder=0.0)
 
     def synchronize_device(self) -> None:
-        self.model_runner.zero_device.fence()
+        """Only bursts run in the background, and they finish before any such call."""
 
     def sleep(self, level: int = 1) -> None:
         # vLLM's version fails if the machine's free memory falls meanwhile, which here
@@ -111,7 +111,6 @@ class ZeroCpuWorker(ZeroWorker):
         discardable = self.discardable_storage() if level == 2 else set()
         if loader := get_bound_model_loader(model):
             loader.on_sleep(level)
-        self.synchronize_device()
         before = process.memory_info().rss
         if has_kv_transfer_group():
             get_kv_transfer_group().unregister_kv_caches()

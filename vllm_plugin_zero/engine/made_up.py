@@ -2,18 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
+import numpy as np
 from vllm import PoolingParams, SamplingParams
 from vllm.utils.math_utils import cdiv
-from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.worker.extensible_kv_cache import (
     ensure_kv_cache_blocks,
     num_committable_kv_blocks,
 )
 
 from vllm_plugin_zero.engine.messages import StepPlan, set_plan
+from vllm_plugin_zero.stages.base import Trial
 from vllm_plugin_zero.upstream.runner import BaseRunner
 
 
@@ -38,7 +40,9 @@ def new_request(
 
 
 def prefill_step(runner: BaseRunner, requests: list[NewRequestData]) -> SchedulerOutput:
-    step = _step(runner, {r.req_id: len(r.prompt_token_ids) for r in requests})
+    step = _step(
+        runner, {r.req_id: r.prompt_len - r.num_computed_tokens for r in requests}
+    )
     step.scheduled_new_reqs = requests
     return step
 
@@ -70,6 +74,7 @@ class MadeUpRequest:
     request_id: str
     prompt: list[int]
     params: SamplingParams
+    trial: Trial
     tokens: list[int] = field(default_factory=list)
     # For each token, if the request asks for logprobs: their values by token id.
     logprobs: list[dict[int, float]] = field(default_factory=list)
@@ -102,8 +107,13 @@ class MadeUpBatch:
         )
         committed = growing and growing.num_committed_blocks
         ensure_kv_cache_blocks(runner, used)
+        self._clear_blocks(used)  # vLLM's warm-up may have written them.
         new = [
-            new_request(r.request_id, r.prompt, self._take_blocks(ids), r.params)
+            replace(
+                new_request(r.request_id, r.prompt, self._take_blocks(ids), r.params),
+                num_computed_tokens=r.trial.skipped,
+                lora_request=r.trial.adapter,
+            )
             for r in requests
         ]
         try:
@@ -114,8 +124,7 @@ class MadeUpBatch:
             for request in requests:
                 runner.remove_request(request.request_id)
             runner.req_states.free_indices[:] = free_slots
-            for cache in runner.kv_caches:
-                cache.unflatten(0, (runner.kv_cache_config.num_blocks, -1))[1:used] = 0
+            self._clear_blocks(used)
             if growing:
                 runner.main_stream.synchronize()
                 growing.commit(committed, shrink=True)
@@ -130,15 +139,37 @@ class MadeUpBatch:
             set_plan(step, plan)
         self._run(step, requests)
 
+    def _clear_blocks(self, end: int) -> None:
+        for cache in self._runner.kv_caches:
+            cache.unflatten(0, (self._runner.kv_cache_config.num_blocks, -1))[1:end] = 0
+
+    def _masks(self, requests: Sequence[MadeUpRequest]) -> GrammarOutput | None:
+        """Of the made-up grammars, for a stock step."""
+        allowed = {
+            r.request_id: r.trial.next_token((r.prompt + r.tokens)[-1])
+            for r in requests
+            if r.trial.next_token is not None
+        }
+        runner = self._runner
+        shape = len(allowed), runner.decode_query_len, cdiv(runner.vocab_size, 32)
+        masks = np.zeros(shape, np.uint32)
+        for mask, token in zip(masks, allowed.values(), strict=True):
+            mask[:, token // 32] = 1 << token % 32
+        masks = masks.view(np.int32).reshape(-1, shape[2])
+        return GrammarOutput([*allowed], masks) if allowed else None
+
     def _take_blocks(self, ids: Iterator[int]) -> tuple[list[int], ...]:
         return tuple([*islice(ids, blocks)] for blocks in self._blocks_by_group)
 
     def _run(self, step: SchedulerOutput, requests: Sequence[MadeUpRequest]) -> None:
         self._runner.execute_model(step)
-        output = self._runner.sample_tokens(None).get_output()
+        output = self._runner.sample_tokens(self._masks(requests)).get_output()
         for request in requests:
             index = output.req_ids.index(request.request_id)
             request.tokens += (tokens := output.sampled_token_ids[index])
-            if request.params.logprobs is not None:
+            if request.params.num_logprobs is not None:
                 ids, values = output.logprobs.slice_request(index, len(tokens))[:2]
-                request.logprobs += map(dict, map(zip, ids.tolist(), values.tolist()))
+                # A row is as wide as the batch's widest, and the rest is padding.
+                own = np.s_[:, : 1 + request.params.num_logprobs]
+                rows = ids[own].tolist(), values[own].tolist()
+                request.logprobs += map(dict, map(zip, *rows))

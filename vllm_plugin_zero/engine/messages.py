@@ -1,6 +1,8 @@
 """What scheduler and worker add to the objects that vLLM passes between them."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -39,13 +41,33 @@ def get_plan(step: SchedulerOutput) -> StepPlan:
     return getattr(step, "zero_plan", None) or StepPlan()
 
 
+class Notes(NamedTuple):
+    """What a worker tells the scheduler about some requests, beside their tokens."""
+
+    # Its stages are ready for these, which the scheduler has been holding back.
+    prepared: Sequence[str] = ()
+    # These must take stock steps from now on, each for its reason.
+    declined: Mapping[str, str] = {}
+    # The step's results for these are void, each for its cause.
+    failed: Mapping[str, str] = {}
+
+
 @dataclass(slots=True)
-class BurstOutput(ModelRunnerOutput):
-    rounds: list[int] = field(default_factory=list)  # For each request.
+class NotedOutput(ModelRunnerOutput):
+    notes: Notes = field(default_factory=Notes)
+
+
+def get_notes(output: ModelRunnerOutput) -> Notes:
+    return output.notes if isinstance(output, NotedOutput) else Notes()
+
+
+@dataclass(slots=True)
+class BurstOutput(NotedOutput):
+    """Each list has an entry for each scheduled request."""
+
+    rounds: list[int] = field(default_factory=list)
     rounds_run: int = 0
     host_seconds: float | None = None
     seconds: float = 0.0
     idle_seconds: float = 0.0
     log: np.ndarray | None = None  # As in BurstResult.
-    # Requests that must take stock steps from now on, with the reason.
-    declined: dict[str, str] = field(default_factory=dict)

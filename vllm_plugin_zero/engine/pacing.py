@@ -50,6 +50,15 @@ def engine_switches(config: VllmConfig) -> Switches:
     )
 
 
+def guided_burst_seconds(config: VllmConfig) -> float:
+    """How long a worker lets a burst with a grammar run, whatever was planned."""
+    # Ranks would end at different rounds, and a hybrid model's states are cached by
+    # the planned position.
+    if config.parallel_config.world_size > 1 or config.model_config.is_hybrid:
+        return math.inf
+    return engine_switches(config).burst_ms / 1e3 or math.inf
+
+
 def size_class(batch_size: int) -> int:
     """Batches within about a quarter of each other share their measurements."""
     dropped = max(batch_size.bit_length() - 3, 0)

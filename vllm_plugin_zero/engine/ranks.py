@@ -20,18 +20,18 @@ class TensorParallelRanks:
         try:
             action()
         except Exception as error:
-            self._gather(repr(error))
+            self.gather(repr(error))
             raise
-        for rank, error_text in enumerate(self._gather(None)):
+        for rank, error_text in enumerate(self.gather(None)):
             if error_text is not None:
                 raise RankFailure(f"rank {rank} failed with {error_text}")
 
     def any(self, condition: bool) -> bool:
-        return any(self._gather(condition))
+        return any(self.gather(condition))
 
-    def _gather(self, value: T) -> list[T]:
+    def gather(self, value: T) -> list[T]:
         group = get_tp_group()
         values = [value] * group.world_size
         if group.world_size > 1:
-            torch.distributed.all_gather_object(values, value, group.cpu_group)
+            torch.distributed.allgather_object(values, value, group.cpu_group)
         return values

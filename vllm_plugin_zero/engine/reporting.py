@@ -70,8 +70,7 @@ class StepReporter:
             return
         scheduler, counts = self._scheduler, output.log[..., [ACCEPTED, DRAFTED]].tolist()
         detailed = scheduler.spec_decode_metrics_level == "detailed"
-        # Requests that sat the burst out come last, and have no log.
-        for request_id, rounds in zip(output.req_ids, counts, strict=False):
+        for request_id, rounds in zip(output.req_ids, counts, strict=True):
             if (request := scheduler.requests.get(request_id)) is None:
                 continue
             for accepted, drafted in rounds:

@@ -1,7 +1,6 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -12,11 +11,14 @@ from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 
+from vllm_plugin_zero.engine.adapter_loading import load_adapters
 from vllm_plugin_zero.engine.assembly import make_executor, model_blocker
 from vllm_plugin_zero.engine.burst_output import PendingBurstOutput
 from vllm_plugin_zero.engine.eligibility import config_blocker
-from vllm_plugin_zero.engine.messages import StepPlan, get_plan
-from vllm_plugin_zero.engine.pacing import engine_switches
+from vllm_plugin_zero.engine.messages import Notes, StepPlan, get_plan
+from vllm_plugin_zero.engine.notes import with_notes
+from vllm_plugin_zero.engine.pacing import engine_switches, guided_burst_seconds
+from vllm_plugin_zero.engine.preparations import Preparations
 from vllm_plugin_zero.engine.ranks import TensorParallelRanks
 from vllm_plugin_zero.engine.self_check import self_check
 from vllm_plugin_zero.engine.weights import WeightWatch
@@ -30,10 +32,12 @@ from vllm_plugin_zero.stages.pipeline import Pipeline
 from vllm_plugin_zero.stop_sequences import stop_sequences
 from vllm_plugin_zero.upstream.runner import BaseRunner
 
+# How long a step that has nothing else to do waits for a grammar to compile.
+_PATIENCE_SECONDS = 0.01
+
 
 class ZeroModelRunner(BaseRunner):
     pipeline: Pipeline  # Whenever there is an executor.
-    has_dummy_adapters = False
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
@@ -44,6 +48,12 @@ class ZeroModelRunner(BaseRunner):
         self.stats = Stats()
         self._weights: WeightWatch | None = None
         self._pending: PendingBurstOutput | None = None
+        self._preparations = Preparations()
+        # For the current step's notes.
+        self._declined: dict[str, str] = {}
+        self._failed: dict[str, str] = {}
+        # The requests whose adapter could not be loaded, until they are removed.
+        self._without_adapter: dict[str, str] = {}
         # The last burst's requests and draft count, until vLLM has been told of them.
         self._drafted: tuple[list[str], int] | None = None
 
@@ -60,22 +70,21 @@ class ZeroModelRunner(BaseRunner):
         ranks, failure = TensorParallelRanks(), "recording failed"
         try:
             self.pipeline, self.executor = make_executor(self, self.zero_device)
-            with self._dummy_adapters():
+            with self.pipeline.start_up():
                 self.executor.recordings.warm_up(ranks)
-            self._weights, failure = WeightWatch(self._models), "self-check failed"
-            self_check(self, ranks)
+                self._weights, failure = WeightWatch(self._models), "self-check failed"
+                self_check(self, self.pipeline.trials(), ranks)
             self.executor.reset()
+            self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
         except Exception as error:
             logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
             self.blocker = failure
             self._stop_executor()
 
-    @contextmanager
-    def _dummy_adapters(self) -> Iterator[None]:
-        with self.maybe_setup_dummy_loras(self.lora_config):
-            self.has_dummy_adapters = True
-            yield
-        self.has_dummy_adapters = False
+    def finish_bursts(self) -> None:
+        """Wait until nothing in flight reads the device's memory."""
+        if self.executor is not None:
+            self.executor.drain()
 
     def _models(self) -> list[torch.nn.Module]:
         return [m for m in (self.model, self.get_draft_model()) if m is not None]
@@ -113,19 +122,32 @@ class ZeroModelRunner(BaseRunner):
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
-        if self.executor is None:
-            return
-        grammar, plan = self.pipeline.grammar, get_plan(scheduler_output)
+        awaited = get_plan(scheduler_output).reasoning
         for request in scheduler_output.scheduled_new_reqs:
-            self.executor.queries.admit([query := self._as_query(request)])
-            if grammar is not None and grammar.name in query.options:
-                grammar.admit(request, plan.reasoning.get(request.req_id, Reasoning()))
+            futures = []
+            if self.executor is not None:
+                self.executor.queries.admit([self._as_query(request)])
+                reasoning = awaited.get(request.req_id, Reasoning())
+                futures = self.pipeline.admit(request, reasoning)
+            if request.req_id in awaited:
+                self._preparations.add(request.req_id, futures)
+
+    def update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().update_requests(scheduler_output)
+        if self.lora_config is not None:
+            self._without_adapter |= load_adapters(self, scheduler_output)
+            self._failed = {
+                request_id: cause
+                for request_id, cause in self._without_adapter.items()
+                if request_id in scheduler_output.num_scheduled_tokens
+            }
 
     def remove_request(self, request_id: str) -> bool:
+        self._preparations.discard(request_id)
+        self._without_adapter.pop(request_id, None)
         if self.executor is not None:
             self.executor.queries.free(request_id)
-            if self.pipeline.grammar is not None:
-                self.pipeline.grammar.free(request_id)
+            self.pipeline.free(request_id)
         return super().remove_request(request_id)
 
     def _as_query(self, request: NewRequestData) -> Query:
@@ -162,8 +184,11 @@ class ZeroModelRunner(BaseRunner):
         self.zero_device.fence()
         self._report_drafts()
         output = super().execute_model(scheduler_output, *args, **kwargs)
-        if scheduler_output.num_scheduled_tokens and not kwargs.get("dummy_run"):
-            self._count_stock_step(self.blocker or plan.fallback)
+        if kwargs.get("dummy_run"):
+            return output
+        if not scheduler_output.num_scheduled_tokens:
+            return self._with_notes(output, _PATIENCE_SECONDS)
+        self._count_stock_step(self.blocker or plan.fallback)
         return output
 
     def _burst(
@@ -172,14 +197,22 @@ class ZeroModelRunner(BaseRunner):
         if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
             self._report_drafts()  # Some may not be in this burst.
         self.apply_schedule(step)
-        request_ids, unready = list(step.num_scheduled_tokens), {}
-        if self.pipeline.grammar is not None:
-            unready = self.pipeline.grammar.unready(request_ids, TensorParallelRanks())
-        running = [name for name in request_ids if name not in unready]
-        burst = executor.launch(running, plan.rounds, plan.drafts) if running else None
+        request_ids = list(step.num_scheduled_tokens)
+        burst = executor.launch(request_ids, plan.rounds, plan.drafts)
+        if burst.shape in executor.recordings.failed:
+            self._declined = dict.fromkeys(request_ids, "recording failed")
         if self.speculator is not None:
             self._drafted = request_ids, plan.drafts
-        return PendingBurstOutput(running, burst, unready)
+        return PendingBurstOutput(request_ids, burst)
+
+    def _with_notes(self, output: Any, patience: float = 0) -> Any:
+        finished = self._preparations.take_finished(patience)
+        declined = {
+            name: "grammar failed in worker" for name, ok in finished.items() if not ok
+        }
+        notes = Notes([*finished], self._declined | declined, self._failed)
+        self._declined, self._failed = {}, {}
+        return with_notes(output, notes) if self.is_last_pp_rank else output
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
         self._report_drafts()
@@ -188,17 +221,19 @@ class ZeroModelRunner(BaseRunner):
     @torch.inference_mode()
     def _report_drafts(self) -> None:
         """The scheduler needs their number, and for a stock step's masks their ids."""
-        if self._drafted is None:
+        if self._drafted is None or self.executor is None:
             return
         (request_ids, count), self._drafted = self._drafted, None
-        states, grammar = self.req_states, self.pipeline.grammar
+        states, queries = self.req_states, self.executor.queries
         request_ids = [name for name in request_ids if name in states.req_id_to_index]
-        guided = grammar is not None and any(map(grammar.guides, request_ids))
+        options = frozenset[str]().union(*(queries[r].query.options for r in request_ids))
+        guided = self.pipeline.is_guided(options)
         drafts = states.draft_tokens[:, :count]
         if guided:
             self.zero_device.fence()
             rows = np.array([states.req_id_to_index[name] for name in request_ids])
-            drafts = drafts[self.pipeline.round.workspace.queries.send(rows)]
+            drafts = drafts[queries.send(rows)]
+        assert self.pipeline.drafter is not None
         batch = self.pipeline.drafter.batch_of(request_ids, guided)
         self.draft_tokens_handler.set_draft_tokens(batch, drafts)
 
@@ -206,14 +241,17 @@ class ZeroModelRunner(BaseRunner):
     def sample_tokens(self, grammar_output: Any) -> Any:
         if self._pending is not None:
             pending, self._pending = self._pending, None
-            return pending
+            return self._with_notes(pending)
         step = self.execute_model_state
         output = super().sample_tokens(grammar_output)
         if self.executor and self.pipeline.drafter and step:
             # The next round verifies these drafts, and must know which are filler.
             rows = step.input_batch.idx_mapping
             self.pipeline.drafter.publish(rows, step.num_spec_tokens_to_schedule)
-        return output
+        return self._with_notes(output) if step else output
+
+    def pool(self) -> Any:
+        return self._with_notes(super().pool())
 
     def _count_stock_step(self, reason: str | None) -> None:
         prefill = self.execute_model_state.input_batch.has_prefill
@@ -225,10 +263,6 @@ class ZeroModelRunner(BaseRunner):
                 self.stats.fallbacks[reason] += 1
         if self.executor is not None:
             self.executor.note_stock_step()
-
-    def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        self.zero_device.fence()
-        super().reload_weights(*args, **kwargs)
 
     def _drop_stale_recordings(self) -> None:
         if self.executor and self._weights and self._weights.moved():

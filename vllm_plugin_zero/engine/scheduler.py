@@ -6,7 +6,6 @@ from functools import cache
 from typing import Any
 
 from vllm.sampling_params import SamplingParams, SamplingType
-from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
@@ -17,7 +16,13 @@ from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.draft_tuner import DraftTuner
 from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.lookahead import reserve_rounds
-from vllm_plugin_zero.engine.messages import BurstOutput, StepPlan, get_plan, set_plan
+from vllm_plugin_zero.engine.messages import (
+    BurstOutput,
+    StepPlan,
+    get_notes,
+    get_plan,
+    set_plan,
+)
 from vllm_plugin_zero.engine.pacing import (
     HostTimes,
     RoundTimes,
@@ -77,6 +82,8 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._seeded: set[str] = set()
         # As it was on arrival, since a worker follows a request from its first token.
         self._reasoning: dict[str, Reasoning] = {}
+        # Admitted, but not yet to be decoded: a worker is compiling their grammar.
+        self._preparing: set[str] = set()
         self._reporter = StepReporter(self)
 
     def add_request(self, request: Request) -> None:
@@ -96,6 +103,14 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._stock_only.pop(request_id, None)
         self._seeded.discard(request_id)
         self._reasoning.pop(request_id, None)
+        self._preparing.discard(request_id)
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        for request_id in self._preparing if self._worker_bursts else ():
+            if not (request := self.requests[request_id]).is_prefill_chunk:
+                # vLLM counts this step first, and then skips the request in it.
+                request.next_decode_eligible_step = self.current_step + 2
+        return super().schedule(*args, **kwargs)
 
     def should_schedule(self) -> bool:
         # The engine plans a step before it hands out the last one's tokens. If a short
@@ -137,6 +152,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         for request in step.scheduled_new_reqs:
             if request.req_id in self._reasoning:
                 plan.reasoning[request.req_id] = self._reasoning[request.req_id]
+                self._preparing.add(request.req_id)
         if plan.rounds and self.num_spec_tokens:
             # A stock step that follows must not verify drafts that were not made.
             step.num_spec_tokens_to_schedule = plan.drafts
@@ -162,6 +178,8 @@ class ZeroScheduler(PrefillPacingScheduler):
             return StepPlan()
         if self.blocker is not None:
             return StepPlan(fallback=self.blocker)
+        if not self._preparing.isdisjoint(scheduled):
+            return StepPlan()  # No burst has come back, so the worker may never report.
         for request_id, reason in self._stock_only.items():
             if request_id in scheduled:
                 return StepPlan(fallback=reason)
@@ -176,12 +194,9 @@ class ZeroScheduler(PrefillPacingScheduler):
             rounds = min(rounds, (room - self.num_spec_tokens - 1) // (drafts + 1))
             if rounds < 1:
                 return StepPlan(fallback="speculation near max_model_len")
+            # Nothing may be booked for a worker that might decline.
             if not self._worker_bursts and min(scheduled.values()) <= drafts:
-                return (
-                    StepPlan()
-                )  # Nothing may be booked for a worker that might decline.
-        if self._admissible_request_waits():
-            rounds = 1
+                return StepPlan()
         rounds = min(rounds, self._rounds_needed(requests, drafts))
         rounds = reserve_rounds(self, step, rounds, drafts + 1)
         return (
@@ -201,12 +216,6 @@ class ZeroScheduler(PrefillPacingScheduler):
         )
         return max(math.ceil(rounds), 1)
 
-    def _admissible_request_waits(self) -> bool:
-        if not self.waiting or len(self.running) >= self.max_num_active_reqs:
-            return False
-        blocks = cdiv(self.waiting.peek_request().num_tokens, self.block_size)
-        return blocks <= self.kv_cache_manager.block_pool.get_num_free_blocks()
-
     def _book(self, step: SchedulerOutput, plan: StepPlan) -> None:
         for request_id, scheduled in step.num_scheduled_tokens.items():
             request = self.requests[request_id]
@@ -224,13 +233,13 @@ class ZeroScheduler(PrefillPacingScheduler):
         plan, output = get_plan(scheduler_output), model_runner_output
         if self._short_prefill and self._short_prefill[0] is scheduler_output:
             self._short_prefill = None
+        notes = get_notes(output)
+        self._preparing.difference_update(notes.prepared)
+        self._stock_only |= {
+            name: why for name, why in notes.declined.items() if name in self.requests
+        }
         if isinstance(output, BurstOutput):
             self._worker_bursts = True
-            self._stock_only |= {
-                name: why
-                for name, why in output.declined.items()
-                if name in self.requests
-            }
             self._settle(scheduler_output, plan, output)
             self._reporter.burst(plan, output)
             if output.rounds_run:

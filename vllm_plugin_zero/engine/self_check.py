@@ -1,14 +1,14 @@
 """Decodes a few tokens in rounds and in stock steps at start-up, and compares them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
 import torch
 from vllm import SamplingParams
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.made_up import MadeUpBatch, MadeUpRequest
@@ -16,16 +16,15 @@ from vllm_plugin_zero.engine.messages import StepPlan
 from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.executor.shapes import draft_counts
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.base import Trial
+from vllm_plugin_zero.upstream.runner import BaseRunner
 
-# Each decodes greedily through another variant of the round. After each burst the last
-# request leaves, so every variant runs, and the first burst has padding on a GPU.
-_OPTIONS: list[dict[str, Any]] = [
-    {"temperature": 0},
-    {"temperature": 1, "top_k": 1},
-    {"temperature": 0, "logprobs": 1},
-]
-_PROMPT_LENS = 3, 2, 2
+# These stages' trials make the first batch. After each of its bursts the last request
+# leaves, so that each common variant of the round runs, and each speculation length.
+_FIRST_BATCH = "sample", "truncation", "logprobs"
 _ALTERNATIVES = 20
+# The stock steps report the alternatives that these options would rule out.
+_TRUNCATING = "temperature", "top_k", "min_p"
 # In logits. Rounding depends on the shape of the batch, and can reorder closer tokens.
 _NEAR_TIE_32_BITS, _NEAR_TIE = 0.02, 0.5
 
@@ -34,31 +33,64 @@ class SelfCheckError(RuntimeError):
     """Rounds and stock steps disagree."""
 
 
-def self_check(runner: GPUModelRunner, ranks: Ranks) -> None:
+def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) -> None:
+    """`trials` has a request for each stage, by its name."""
     start, drafts = time.perf_counter(), runner.num_speculative_steps
     lengths = chain(draft_counts(drafts), repeat(0))
     plans = [StepPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
-    length = max(_PROMPT_LENS) + 1 + sum(plan.tokens for plan in plans)
+    first = {name: trials[name] for name in _FIRST_BATCH}
+    others = {name: trial for name, trial in trials.items() if name not in first}
+    unchecked = [
+        *_check_all(runner, first, plans, ranks),
+        *_check_all(runner, others, [StepPlan(2, drafts // 2)], ranks),
+    ]
+    if unchecked:
+        logger.warning(
+            "The engine's limits leave no room for the start-up self-check of: %s",
+            ", ".join(unchecked),
+        )
+    logger.debug("The self-check passed in %.2f s.", time.perf_counter() - start)
+
+
+def _check_all(
+    runner: BaseRunner, trials: Mapping[str, Trial], plans: list[StepPlan], ranks: Ranks
+) -> list[str]:
+    """In as few batches as fit. Returns the names of the trials that fit none."""
+    drafts, gain = runner.num_speculative_steps, 1 + sum(plan.tokens for plan in plans)
+    fitting = [
+        (name, trial)
+        for name, trial in trials.items()
+        if trial.prompt_len + gain + drafts < runner.max_model_len
+    ]
+    length = gain + max((trial.prompt_len for _, trial in fitting), default=0)
     batch = MadeUpBatch(runner, length)
+    prefill = max((len(trial.prompt) for _, trial in fitting), default=1) + drafts
     size = min(
-        len(_OPTIONS),
         batch_sizes(runner.vllm_config)[-1],
         batch.capacity,
-        runner.max_num_tokens // (max(_PROMPT_LENS) + drafts),
+        runner.max_num_tokens // prefill,
     )
-    if ranks.any(size < 1 or length + drafts >= runner.max_model_len):
-        logger.warning("The engine's limits leave no room for the start-up self-check.")
-        return
+    if (size := min(ranks.gather(size))) < 1:
+        return [*trials]
+    for at in range(0, len(fitting), size):
+        _check(runner, batch, dict(fitting[at : at + size]), plans, ranks)
+    return [name for name in trials if name not in dict(fitting)]
 
-    ours = [_request(runner, i, length, **_OPTIONS[i]) for i in range(size)]
+
+def _check(
+    runner: BaseRunner,
+    batch: MadeUpBatch,
+    trials: Mapping[str, Trial],
+    plans: list[StepPlan],
+    ranks: Ranks,
+) -> None:
+    ours = [_request(runner, name, t, t.options) for name, t in trials.items()]
     with batch.admitted(ours):
-        for index, plan in enumerate(plans):
-            batched = ours[: len(plans) - index]
-            ranks.attempt(partial(batch.decode, batched, plan))
+        for left, plan in enumerate(plans):
+            ranks.attempt(partial(batch.decode, ours[: max(len(ours) - left, 1)], plan))
 
-    greedy = {"temperature": 0, "logprobs": min(_ALTERNATIVES, runner.vocab_size)}
-    stock = [_request(runner, i, length, **greedy) for i in range(size)]
-    with batch.admitted(stock):
+    stock = [_request(runner, name, t, _oracle(runner, t)) for name, t in trials.items()]
+    with _processed_logprobs(runner), batch.admitted(stock):
         while behind := [
             theirs
             for theirs, our in zip(stock, ours, strict=True)
@@ -67,44 +99,62 @@ def self_check(runner: GPUModelRunner, ranks: Ranks) -> None:
             batch.decode(behind)
 
     exact = runner.dtype == torch.float32 and runner.model_config.quantization is None
-    ranks.attempt(
-        partial(_compare, ours, stock, _NEAR_TIE_32_BITS if exact else _NEAR_TIE)
-    )
-    logger.debug("The self-check passed in %.2f s.", time.perf_counter() - start)
+    near_tie = _NEAR_TIE_32_BITS if exact else _NEAR_TIE
+    ranks.attempt(partial(_compare, ours, stock, near_tie))
 
 
 def _request(
-    runner: GPUModelRunner, index: int, length: int, **options: Any
+    runner: BaseRunner, name: str, trial: Trial, options: Mapping[str, Any]
 ) -> MadeUpRequest:
-    prompt = [
-        (100 + 31 * index + i) % runner.vocab_size for i in range(_PROMPT_LENS[index])
-    ]
     # Without a seed of its own, a request would draw one from the engine's.
-    params = SamplingParams(max_tokens=length, ignore_eos=True, seed=0, **options)
-    return MadeUpRequest(f"self-check-{index}", prompt, params)
+    params = SamplingParams(max_tokens=runner.max_model_len, ignore_eos=True, seed=0)
+    for option, value in {"temperature": 0, **options}.items():
+        setattr(params, option, value)  # Some are beyond what vLLM lets a user ask.
+    prompt = [0] * trial.skipped + [token % runner.vocab_size for token in trial.prompt]
+    return MadeUpRequest(name, prompt, params, trial)
+
+
+def _oracle(runner: BaseRunner, trial: Trial) -> dict[str, Any]:
+    options = {k: value for k, value in trial.options.items() if k not in _TRUNCATING}
+    if "logprob_token_ids" in options:
+        return options
+    return options | {"logprobs": min(_ALTERNATIVES, runner.vocab_size)}
+
+
+@contextmanager
+def _processed_logprobs(runner: BaseRunner) -> Iterator[None]:
+    """A near-tie must be judged after biases and penalties."""
+    mode = runner.sampler.logprobs_mode
+    runner.sampler.logprobs_mode = mode.replace("raw", "processed")
+    try:
+        yield
+    finally:
+        runner.sampler.logprobs_mode = mode
 
 
 def _compare(
     ours: Sequence[MadeUpRequest], stock: Sequence[MadeUpRequest], near_tie: float
 ) -> None:
     for our, theirs in zip(ours, stock, strict=True):
+        where = f"with the {our.request_id} stage, a round"
         if len(our.tokens) < 2:
-            raise SelfCheckError("a round gave no token")
+            raise SelfCheckError(f"{where} gave no token")
         for at, (token, expected) in enumerate(
             zip(our.tokens, theirs.tokens, strict=True)
         ):
             scores = theirs.logprobs[at]
             # A token that is not listed is at least as unlikely as all that are.
             gap = scores[expected] - scores.get(token, min(scores.values()))
-            if gap > near_tie:
+            if gap > near_tie and theirs.params.logprobs:
                 raise SelfCheckError(
-                    f"a round chose token {token} where a stock step chose {expected}, "
+                    f"{where} chose token {token} where a stock step chose {expected}, "
                     f"whose logit is at least {gap:.2f} higher"
                 )
             if token != expected:
                 break  # From here on their contexts differ.
-            if our.logprobs and abs(our.logprobs[at][token] - scores[token]) > near_tie:
-                raise SelfCheckError(
-                    f"a round gave a logprob of {our.logprobs[at][token]:.2f} "
-                    f"where a stock step gave {scores[token]:.2f}"
-                )
+            for listed, value in (our.logprobs[at] if our.logprobs else {}).items():
+                if abs(value - scores.get(listed, value)) > near_tie:
+                    raise SelfCheckError(
+                        f"{where} gave a logprob of {value:.2f} "
+                        f"where a stock step gave {scores[listed]:.2f}"
+                    )

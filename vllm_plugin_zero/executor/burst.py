@@ -9,6 +9,7 @@ import torch
 
 from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.queries import QueryUpdate
+from vllm_plugin_zero.executor.shapes import RoundShape
 
 
 @dataclass
@@ -33,8 +34,8 @@ class BurstResult:
 class Burst:
     """Unpacks its results once, on whichever thread asks first."""
 
-    def __init__(self, collect: Callable[[], BurstResult]) -> None:
-        self._collect = collect
+    def __init__(self, shape: RoundShape, collect: Callable[[], BurstResult]) -> None:
+        self.shape, self._collect = shape, collect
         self._result: BurstResult | None = None
         self._lock = threading.Lock()
 

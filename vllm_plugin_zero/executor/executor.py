@@ -1,5 +1,6 @@
 """Replays rounds in bursts on the dedicated stream."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Sequence
@@ -39,6 +40,8 @@ class ZeroOverheadExecutor:
             )
             for _ in range(max(bursts_in_flight, 2))
         )
+        # A burst that the host guides ends early, rather than take longer than this.
+        self.guided_seconds = math.inf
         self._bursts_in_a_row = 0
         self._last_launch = 0.0
         self._fence_seconds = 0.0  # Since the last launch.
@@ -69,7 +72,8 @@ class ZeroOverheadExecutor:
         wait = self.device.submit(work, self._bursts_in_a_row > 0, waits=bool(guides))
         self._bursts_in_a_row += 1
         slot.burst = Burst(
-            partial(self._collect, wait, slot, infos, asked, recording, host_seconds)
+            shape,
+            partial(self._collect, wait, slot, infos, asked, recording, host_seconds),
         )
         if self._helper is not None:
             self._helper.submit(slot.burst.result)
@@ -129,8 +133,11 @@ class ZeroOverheadExecutor:
             return (
                 0 if self.device.known_done(members, done) else recording.replay(rounds)
             )
+        start = time.perf_counter()
         for ran in range(rounds):
-            if self.device.known_done(members, done):
+            elapsed = time.perf_counter() - start
+            late = ran and elapsed + elapsed / ran > self.guided_seconds
+            if late or self.device.known_done(members, done):
                 return ran
             for guide in guides:
                 guide.before_scoring()

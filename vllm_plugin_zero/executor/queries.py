@@ -119,10 +119,17 @@ class QueryManager:
         value: Callable[[Query], Any],
         fill: float = 0,
         shape: tuple[int, ...] = (),
+        dead_row: bool = False,
     ) -> torch.Tensor:
-        """A tensor at a fixed address, with `value(query)` in each request's row."""
-        sent = torch.full((self._rows, *shape), fill, dtype=dtype, device="cpu")
-        tensor = sent.to(self._device.torch_device, copy=True)
+        """A tensor at a fixed address, with `value(query)` in each request's row.
+
+        With `dead_row`, a kernel may also read row -1, which holds `fill`.
+        """
+        sent = torch.full(
+            (dead_row + self._rows, *shape), fill, dtype=dtype, device="cpu"
+        )
+        tensor = sent.to(self._device.torch_device, copy=True)[int(dead_row) :]
+        sent = sent[int(dead_row) :]
         self._tables.append(_Table(tensor, sent.numpy(), value))
         return tensor
 

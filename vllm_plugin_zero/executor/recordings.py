@@ -5,17 +5,22 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import chain, product
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from vllm_plugin_zero.executor.device import Graph, Replay
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.shapes import RoundShape, draft_counts, sparse
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
+from vllm_plugin_zero.log import logger
+
+T = TypeVar("T")
 
 # Recording on demand holds up every stream in the batch, so the shapes that traffic
 # meets first are recorded at start-up, for as long as that stays unnoticed.
 _AHEAD_BATCH_SIZE, _AHEAD_SECONDS = 32, 1.0
+# Each mix of options is another shape, so the least recently used ones are dropped.
+_MOST_ON_DEMAND = 256
 
 # For a round that scores this many tokens: sets of options, in groups that share a
 # first half. The last set has all options.
@@ -29,6 +34,9 @@ class Ranks(Protocol):
         """Run `action`, and raise on every rank if it raised on one."""
 
     def any(self, condition: bool) -> bool: ...
+
+    def gather(self, value: T) -> list[T]:
+        """Each rank's value."""
 
 
 class Recording(NamedTuple):
@@ -76,6 +84,8 @@ class Recordings:
             self._device.records_on_demand,
         )
         self.by_shape: dict[RoundShape, Recording] = {}
+        # These run unrecorded, since the scheduler has counted on their burst.
+        self.failed: set[RoundShape] = set()
 
     def find(self, batch_size: int, drafts: int, options: frozenset[str]) -> RoundShape:
         """The smallest shape that serves the batch, recorded now if it is new."""
@@ -85,8 +95,11 @@ class Recordings:
             choices = chain.from_iterable(self._supersets(shape.tokens))
             return shape._replace(options=next(s for s in choices if options <= s))
         if shape not in self.by_shape:
-            self._round.plan(shape)
-            self.record([shape])
+            self._record_on_demand(shape)
+        self.by_shape[shape] = self.by_shape.pop(shape)
+        if len(self.by_shape) > _MOST_ON_DEMAND:
+            del self.by_shape[oldest := next(iter(self.by_shape))]
+            self.failed.discard(oldest)
         return shape
 
     def warm_up(self, ranks: Ranks) -> None:
@@ -123,7 +136,17 @@ class Recordings:
 
     def discard(self) -> None:
         self.by_shape.clear()
+        self.failed.clear()
         self._enabled &= self._device.records_on_demand
+
+    def _record_on_demand(self, shape: RoundShape) -> None:
+        self._round.plan(shape)
+        try:
+            self.record([shape])
+        except Exception:
+            logger.warning("Recording a round of %s failed.", shape, exc_info=True)
+            self.by_shape[shape] = self._unrecorded(shape)
+            self.failed.add(shape)
 
     def _unrecorded(self, shape: RoundShape) -> Recording:
         states: list[RoundState] = []
@@ -154,8 +177,10 @@ class Recordings:
             for size in (s for s in self._sizes[drafts] if s <= _AHEAD_BATCH_SIZE):
                 if ranks.any(time.monotonic() > deadline):
                     return
-                shape = RoundShape(size, drafts, options)
-                ranks.attempt(partial(self.find, *shape))
+                if (shape := RoundShape(size, drafts, options)) in self.by_shape:
+                    continue
+                ranks.attempt(partial(self._round.plan, shape))
+                ranks.attempt(partial(self.record, [shape]))
                 ranks.attempt(partial(self._replay_once, shape))
 
     def _replay_once(self, shape: RoundShape) -> None:

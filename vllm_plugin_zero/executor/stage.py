@@ -93,7 +93,10 @@ class Stage:
     def collect(
         self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
     ) -> None:
-        """Add to a burst in which a request asked. `output` is about to be reused."""
+        """Add to a burst in which a request asked. `output` is about to be reused.
+
+        Stages collect in the order of the round, and may build on earlier stages' work.
+        """
 
     def shutdown(self) -> None:
         """Release what garbage collection would not."""

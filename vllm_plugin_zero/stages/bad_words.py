@@ -4,7 +4,8 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.bad_words import BadWordsState, apply_bad_words
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
+from vllm_plugin_zero.upstream import names
 from vllm_plugin_zero.upstream.sampler import logits_processor
 
 
@@ -18,6 +19,9 @@ class BadWords(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return bool(params.bad_words_token_ids)
+
+    def trial(self) -> Trial:
+        return Trial({"logit_bias": {1: 100}, names.BAD_WORD_IDS: [[1, 1]]})
 
     def run(self, state: RoundState) -> None:
         requests, offsets = self.workspace.requests, self._state.bad_word_offsets.gpu

@@ -1,21 +1,43 @@
 """What the stages of vLLM's models have in common."""
 
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import torch
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import Stage, Workspace
+from vllm_plugin_zero.stages.matchers import Reasoning
 
 if TYPE_CHECKING:
     from vllm_plugin_zero.upstream.runner import BaseRunner as Runner
 else:
     Runner = "BaseRunner"  # The scheduler reads `fields`, and needs no runner.
+
+
+class Trial(NamedTuple):
+    """A stage's request in the self-check. It decodes greedily, and would get other
+    tokens or logprobs if the stage did nothing."""
+
+    options: Mapping[str, Any] = {}  # Fields of `SamplingParams`.
+    prompt: Sequence[int] = (100, 101, 102)
+    # Tokens before the prompt, whose keys and values are left at zero.
+    skipped: int = 0
+    adapter: LoRARequest | None = None
+    # For a made-up grammar: from the last token, the only one that may follow.
+    next_token: Callable[[int], int] | None = None
+
+    @property
+    def prompt_len(self) -> int:
+        return self.skipped + len(self.prompt)
 
 
 class VllmStage(Stage):
@@ -48,6 +70,21 @@ class VllmStage(Stage):
 
     def asked_by(self, request: NewRequestData) -> bool:
         return self.wanted(request.sampling_params)
+
+    def admit(self, request: NewRequestData, reasoning: Reasoning) -> Future[Any] | None:
+        """For a request that asks for the stage. It bursts once the future is done."""
+        return None
+
+    def free(self, request_id: str) -> None:
+        """Forget a request, whether or not it was admitted."""
+
+    def start_up(self) -> AbstractContextManager[object]:
+        """The context in which the first rounds are recorded and checked."""
+        return nullcontext()
+
+    def trial(self) -> Trial | None:
+        """Called within `start_up`. None if the other stages' trials cover this one."""
+        return None
 
     def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
         """A copy of one of vLLM's per-request values that keeps its address."""

@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState, apply_logit_bias
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 from vllm_plugin_zero.upstream.sampler import logits_processor
 
 
@@ -22,6 +22,9 @@ class Bias(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return bool(params.allowed_token_ids or params.logit_bias or params.min_tokens)
+
+    def trial(self) -> Trial:
+        return Trial({"logit_bias": {1: 100}})
 
     def run(self, state: RoundState) -> None:
         apply_logit_bias(

@@ -7,31 +7,28 @@ So the host works while the device does:
     host                                | read n, advance, fill  |
 """
 
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.sampling_params import SamplingType
+from vllm.sampling_params import SamplingType, StructuredOutputsParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, RoundState
-from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.stages.base import Runner, VllmStage
-from vllm_plugin_zero.stages.matchers import Matcher, Matchers, Reasoning
+from vllm_plugin_zero.stages.base import Runner, Trial, VllmStage
+from vllm_plugin_zero.stages.matchers import Matcher, Matchers, Reasoning, TrialMatchers
 
 # A request's progress is its length, this many of its last tokens, and its drafts.
 RECENT = 32
-# How long a burst that has no other request waits for a grammar to compile.
-_PATIENCE_SECONDS = 0.01
 
 
 class _Shared(NamedTuple):
@@ -83,8 +80,7 @@ class Grammar(VllmStage, GuidingStage):
         self._pool = ThreadPoolExecutor(
             device.host_threads, "zero-mask", device.bind_thread
         )
-        self._compiling: dict[str, Future[Matcher]] = {}
-        self._ready: dict[str, Matcher] = {}
+        self._compiled: dict[str, Future[Matcher]] = {}
         self._guided: list[tuple[Query, Matcher]] = []
         self._compile_kernels()
 
@@ -92,38 +88,34 @@ class Grammar(VllmStage, GuidingStage):
         structure = params.structured_outputs
         return structure is not None and not structure.all_constraints_none()
 
-    def admit(self, request: NewRequestData, reasoning: Reasoning) -> None:
-        self._compiling[request.req_id] = self._matchers.compile(request, reasoning)
+    def admit(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
+        self._compiled[request.req_id] = self._matchers.compile(request, reasoning)
+        return self._compiled[request.req_id]
 
     def free(self, request_id: str) -> None:
-        self._ready.pop(request_id, None)
-        if (future := self._compiling.pop(request_id, None)) is not None:
+        if (future := self._compiled.pop(request_id, None)) is not None:
             future.cancel()
 
-    def guides(self, request_id: str) -> bool:
-        return request_id in self._ready or request_id in self._compiling
+    @contextmanager
+    def start_up(self) -> Iterator[None]:
+        real = self._matchers
+        self._matchers = TrialMatchers(self.runner.vllm_config, self._all_masks.host)
+        try:
+            yield
+        finally:
+            self._matchers = real
 
-    def unready(self, request_ids: Sequence[str], ranks: Ranks) -> dict[str, bool]:
-        """The requests that must sit this burst out, and whether each always will."""
-        futures = {r: self._compiling[r] for r in request_ids if r in self._compiling}
-        if len(futures) == len(request_ids):
-            wait(futures.values(), _PATIENCE_SECONDS, "FIRST_COMPLETED")
-        unready = {}
-        for request_id, future in futures.items():
-            if ranks.any(not future.done()):
-                unready[request_id] = False
-            elif ranks.any((error := future.exception()) is not None):
-                logger.warning("A worker could not compile a grammar: %r", error)
-                unready[request_id] = True
-            else:
-                self._ready[request_id] = self._compiling.pop(request_id).result()
-        return unready
+    def trial(self) -> Trial:
+        options = {"structured_outputs": StructuredOutputsParams(regex="made up")}
+        return Trial(options, next_token=TrialMatchers.next_token)
 
     def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
         places = [i for i, query in enumerate(queries) if self.name in query.options]
         if not places and not self._guided:
             return
-        self._guided = [(queries[i], self._ready[queries[i].request_id]) for i in places]
+        self._guided = [
+            (queries[i], self._compiled[queries[i].request_id].result()) for i in places
+        ]
         self._shape, count, stride = shape, len(places), self._num_drafts + 1
         self._masks = self._all_masks.first(count * stride)
         self._progress = self._all_progress.first(count)
@@ -164,9 +156,10 @@ class Grammar(VllmStage, GuidingStage):
     ) -> None:
         """The device runs on after a rejected token, at which the scheduler will stop."""
         for query, update in zip(queries, result.updates, strict=True):
-            matcher = self._ready.get(query.request_id)
-            if matcher is not None and matcher.failed_at is not None:
-                surplus = max(update.position - matcher.failed_at, 0)
+            future = self._compiled.get(query.request_id)
+            # A request that was preempted since may be compiling its grammar again.
+            if future and future.done() and (failed_at := future.result().failed_at):
+                surplus = max(update.position - failed_at, 0)
                 del update.tokens[max(len(update.tokens) - surplus, 0) :]
 
     def shutdown(self) -> None:
@@ -210,7 +203,8 @@ class Grammar(VllmStage, GuidingStage):
         self._matchers.fill_masks(matchers, self._next_drafts, first_row)
 
     def _may_force(self, query: Query) -> bool:
-        """A seed's tokens depend on the drafts. A drafter's logits fit only its own."""
+        """Drafts may be replaced only where that cannot change the output: not with a
+        seed, and not if verification uses the drafter's probabilities."""
         kind = query.params.sampling_type
         return self.name in query.options and (
             kind == SamplingType.GREEDY

@@ -6,7 +6,7 @@ from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.attention import StaticAttention, map_block_tables
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 
 
 class KvBlocks(VllmStage):
@@ -29,6 +29,11 @@ class KvBlocks(VllmStage):
             num_computed_tokens=self.workspace.requests.num_computed,
         )
         map_block_tables(tables, self.runner.attn_groups, shape.batch_size)
+
+    def trial(self) -> Trial:
+        """Its first round fills a block, and its second starts the next."""
+        skipped = self.runner.cache_config.block_size - 1 - len(Trial().prompt)
+        return Trial({"logprobs": 1}, skipped=max(skipped, 0))
 
     def run(self, state: RoundState) -> None:
         positions = self.workspace.inputs.positions[: state.shape.tokens]

@@ -10,7 +10,7 @@ from vllm import SamplingParams
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 from vllm_plugin_zero.stages.logprobs import reported_logits
 
 
@@ -39,6 +39,9 @@ class LogprobTokenIds(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return bool(params.logprob_token_ids)
+
+    def trial(self) -> Trial:
+        return Trial({"logprob_token_ids": [1, 0]})
 
     def run(self, state: RoundState) -> None:
         self.workspace.device.kernels(self.name).keep_named(

@@ -11,7 +11,7 @@ from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import Runner, VllmStage
+from vllm_plugin_zero.stages.base import Runner, Trial, VllmStage
 
 # The most alternatives for a token that a round returns; also the OpenAI API's limit.
 MAX_LOGPROBS = 20
@@ -59,6 +59,9 @@ class Logprobs(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return params.logprobs is not None
+
+    def trial(self) -> Trial:
+        return Trial({"logprobs": 1}, prompt=(162, 163))
 
     def run(self, state: RoundState) -> None:
         self.workspace.device.kernels(self.name).keep_logprobs(

@@ -7,7 +7,6 @@ another process.
 import threading
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -19,9 +18,8 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
-from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
-from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
+from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.upstream import grammars
 
 # By `instance_id`. A worker in its scheduler's process shares its compiled grammars.
@@ -53,9 +51,11 @@ class Matchers:
         self._manager: Any = None
         self._filler = lru_cache(None)(self._new_filler)
         self._encode = lru_cache(1024)(self._encode_now)
+        vocab_size = config.model_config.get_vocab_size()
+        self._forced = ForcedText(config.num_speculative_tokens, vocab_size)
 
     def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
-        return self._compiler.submit(self._compile, request, reasoning)
+        return self._compiler.submit(self._compile, *_copy_of(request, reasoning))
 
     def advance(self, matcher: Matcher, tokens: list[int]) -> None:
         request = matcher.request
@@ -75,7 +75,7 @@ class Matchers:
         request = matcher.request
         grammar = request.structured_output_request.grammar
         reasons = grammars.still_reasons(self._manager, request)
-        if reasons or grammar.is_terminated() or not (text := _forced_text(grammar)):
+        if reasons or grammar.is_terminated() or not (text := self._forced.of(grammar)):
             return ()
         if text.endswith('"'):
             # JSON allows space after a key, but models write `":` as one token.
@@ -87,20 +87,11 @@ class Matchers:
     def shutdown(self) -> None:
         self._compiler.shutdown(wait=False, cancel_futures=True)
 
-    def _compile(self, data: NewRequestData, reasoning: Reasoning) -> Matcher:
-        tokens = np.asarray(data.prefill_token_ids).tolist()
-        request = Request(
-            data.req_id,
-            tokens[: data.prompt_len],
-            data.sampling_params,
-            pooling_params=None,
-            reasoning_ended=reasoning.ended,
-            reasoning_parser_kwargs=reasoning.parser_kwargs,
-        )
+    def _compile(self, request: Request, output: list[int]) -> Matcher:
         grammar = grammars.compile_grammar(self._backend(request), request)
         request.structured_output_request.grammar = grammar
         matcher = Matcher(request)
-        self.advance(matcher, tokens[data.prompt_len :])  # If it was preempted.
+        self.advance(matcher, output)
         return matcher
 
     def _backend(self, request: Request) -> Any:
@@ -118,10 +109,48 @@ class Matchers:
         return self._manager.tokenizer.encode(text, add_special_tokens=False)
 
 
-def _forced_text(grammar: object) -> str:
-    with suppress(UnicodeDecodeError):  # It starts or ends within a character.
-        if isinstance(grammar, XgrammarGrammar):
-            return grammar.matcher.find_jump_forward_string()
-        if isinstance(grammar, GuidanceGrammar):
-            return grammar.ll_matcher.compute_ff_bytes().decode()
-    return ""
+class TrialMatchers(Matchers):
+    """For the self-check: a grammar that needs no tokenizer, and allows one token."""
+
+    @staticmethod
+    def next_token(last: int) -> int:
+        return (last + 1) % 32
+
+    def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
+        future: Future[Matcher] = Future()
+        future.set_result(Matcher(_copy_of(request, reasoning)[0]))
+        return future
+
+    def advance(self, matcher: Matcher, tokens: list[int]) -> None:
+        matcher.request.append_output_token_ids(tokens)
+
+    def fill_masks(
+        self, matchers: Sequence[Matcher], drafts: dict[str, list[int]], first_row: int
+    ) -> None:
+        stride = self._config.num_speculative_tokens + 1
+        for place, request in enumerate(matcher.request for matcher in matchers):
+            masks = self._masks.numpy().view(np.uint32)[first_row + place * stride :]
+            scored = request.all_token_ids[-1], *drafts[request.request_id]
+            for mask, token in zip(masks, scored, strict=False):
+                mask[:], mask[0] = 0, 1 << self.next_token(token)
+
+    def forced_tokens(self, matcher: Matcher) -> Sequence[int]:
+        return [self.next_token(matcher.request.all_token_ids[-1])]
+
+
+def _copy_of(data: NewRequestData, reasoning: Reasoning) -> tuple[Request, list[int]]:
+    """The request with its prompt alone, and its output if it was preempted.
+
+    Not for another thread: the tokens may be the scheduler's own array, which cannot
+    grow while NumPy reads it.
+    """
+    tokens = np.asarray(data.prefill_token_ids).tolist()
+    request = Request(
+        data.req_id,
+        tokens[: data.prompt_len],
+        data.sampling_params,
+        pooling_params=None,
+        reasoning_ended=reasoning.ended,
+        reasoning_parser_kwargs=reasoning.parser_kwargs,
+    )
+    return request, tokens[data.prompt_len :]

@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 
 
 class MinP(VllmStage):
@@ -16,6 +16,9 @@ class MinP(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return params.min_p > 0
+
+    def trial(self) -> Trial:
+        return Trial({"temperature": 2, "min_p": 0.999})
 
     def run(self, state: RoundState) -> None:
         apply_min_p(state.editable_logits(), state.batch.token_rows, self._min_p)

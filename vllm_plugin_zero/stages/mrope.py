@@ -1,8 +1,7 @@
 """M-RoPE. After the prompt, each axis is the position plus a request's fixed offset."""
 
 from copy import copy
-
-import torch
+from functools import partial
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.base import Runner, VllmStage
@@ -19,12 +18,15 @@ class MRope(VllmStage):
         self._rope = rope = copy(self.runner.model_state.rope_state)
         offsets = rope.prefill_delta
         rope.prefill_delta = copy(offsets)
-        rope.prefill_delta.gpu = self.fixed(offsets)
-        self._no_prefill = torch.zeros_like(self.queries.done)
+        # An image makes the offset negative. A finished or padding request is at
+        # position 0, so it reads an offset of 0 from row -1.
+        table = partial(self.queries.add_table, offsets.dtype, dead_row=True)
+        rope.prefill_delta.gpu = table(lambda query: offsets.np[query.row])
+        self._no_prefill = table(lambda query: 0)
 
     def run(self, state: RoundState) -> None:
-        inputs = self.workspace.inputs
+        inputs, rows = self.workspace.inputs, state.batch.live_rows
         self._rope.prepare_positions(
-            state.batch.rows, inputs.query_start_loc, self._no_prefill, inputs.positions
+            rows, inputs.query_start_loc, self._no_prefill, inputs.positions
         )
         state.model_inputs["positions"] = self._rope.get_positions(state.shape.tokens)

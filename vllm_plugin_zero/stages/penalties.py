@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.penalties import apply_penalties, use_penalty
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 
 
 class Penalties(VllmStage):
@@ -19,6 +19,9 @@ class Penalties(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return use_penalty(params)
+
+    def trial(self) -> Trial:
+        return Trial({"logit_bias": {1: 100}, "frequency_penalty": 200})
 
     def run(self, state: RoundState) -> None:
         apply_penalties(

@@ -1,15 +1,18 @@
 """The order of a round's stages, and the sets of them that are recorded ahead."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.stage import Workspace
+from vllm_plugin_zero.executor.stage import GuidingStage, Workspace
 from vllm_plugin_zero.stages.adapters import Adapters
 from vllm_plugin_zero.stages.bad_words import BadWords
-from vllm_plugin_zero.stages.base import Runner, VllmStage
+from vllm_plugin_zero.stages.base import Runner, Trial, VllmStage
 from vllm_plugin_zero.stages.bias import Bias
 from vllm_plugin_zero.stages.commit import Commit
 from vllm_plugin_zero.stages.drafters.base import Drafter
@@ -19,6 +22,7 @@ from vllm_plugin_zero.stages.grammar import Grammar
 from vllm_plugin_zero.stages.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.logprob_token_ids import LogprobTokenIds
 from vllm_plugin_zero.stages.logprobs import Logprobs
+from vllm_plugin_zero.stages.matchers import Reasoning
 from vllm_plugin_zero.stages.min_p import MinP
 from vllm_plugin_zero.stages.mrope import MRope
 from vllm_plugin_zero.stages.penalties import Penalties
@@ -92,7 +96,6 @@ class Pipeline:
         )
         self._stages = {stage.name: stage for stage in (*scoring, *finishing)}
         self.drafter = drafter
-        self.grammar = next((s for s in finishing if isinstance(s, Grammar)), None)
         if drafter is None:
             self.round = Round(workspace, scoring, finishing, lambda shape: 0)
         else:
@@ -105,3 +108,26 @@ class Pipeline:
         for name in names:  # Grows by what each one needs.
             names += self._stages[name].needs
         return frozenset(names)
+
+    def admit(self, request: NewRequestData, reasoning: Reasoning) -> list[Future[Any]]:
+        """Returns the work that must be done before the request may burst."""
+        asked = (stage for stage in self._stages.values() if stage.asked_by(request))
+        return [*filter(None, (stage.admit(request, reasoning) for stage in asked))]
+
+    def free(self, request_id: str) -> None:
+        for stage in self._stages.values():
+            stage.free(request_id)
+
+    def is_guided(self, options: frozenset[str]) -> bool:
+        """Whether the host takes part in each round with these stages."""
+        return any(isinstance(self._stages[name], GuidingStage) for name in options)
+
+    @contextmanager
+    def start_up(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for stage in self._stages.values():
+                stack.enter_context(stage.start_up())
+            yield
+
+    def trials(self) -> dict[str, Trial]:
+        return {name: t for name, stage in self._stages.items() if (t := stage.trial())}

@@ -5,7 +5,7 @@ from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
 from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 from vllm_plugin_zero.upstream.sampler import verification_options
 
 
@@ -17,6 +17,9 @@ class Sample(VllmStage):
         self._ones = torch.ones_like(self.workspace.inputs.seq_lens)
         if (verifier := self.runner.rejection_sampler) is not None:
             self._verification = verification_options(verifier, self.fixed)
+
+    def trial(self) -> Trial:
+        return Trial()
 
     def run(self, state: RoundState) -> None:
         draw, context = self._verify if state.shape.drafts else self._draw, state.context

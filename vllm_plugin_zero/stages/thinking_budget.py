@@ -4,7 +4,7 @@ from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.thinking_budget import apply_thinking_budget
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import Runner, VllmStage
+from vllm_plugin_zero.stages.base import Runner, Trial, VllmStage
 
 
 class ThinkingBudget(VllmStage):
@@ -21,6 +21,10 @@ class ThinkingBudget(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         return params.thinking_token_budget is not None
+
+    def trial(self) -> Trial:
+        start = self.runner.vllm_config.reasoning_config.reasoning_start_token_ids
+        return Trial({"thinking_token_budget": 1}, prompt=(100, *start))
 
     def run(self, state: RoundState) -> None:
         requests, markers = self.workspace.requests, self._state

@@ -9,7 +9,7 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.base import VllmStage
+from vllm_plugin_zero.stages.base import Trial, VllmStage
 
 
 class Truncation(VllmStage):
@@ -31,6 +31,9 @@ class Truncation(VllmStage):
             rows = rows[:, None].expand(-1, shape.width).flatten()
         torch.index_select(self.queries.top_k, 0, rows, out=self._top_k[: len(rows)])
         torch.index_select(self.queries.top_p, 0, rows, out=self._top_p[: len(rows)])
+
+    def trial(self) -> Trial:
+        return Trial({"temperature": 1, "top_k": 1}, prompt=(131, 132))
 
     def run(self, state: RoundState) -> None:
         tokens = state.shape.tokens

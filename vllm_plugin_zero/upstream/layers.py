@@ -1,11 +1,9 @@
 """Private parts of the layers that the CPU platform replaces."""
 
-import torch
-from vllm import _custom_ops
-from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
+from typing import Any
 
-# The module of vLLM's C++ operators, some of which we replace.
-custom_ops = _custom_ops
+import torch
+from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 
 class BasePunicaWrapper(PunicaWrapperCPU):
@@ -37,3 +35,12 @@ def drop_cpu_linear_kernels() -> None:
         linear._POSSIBLE_FP8_BLOCK_KERNELS,
     ):
         candidates[PlatformEnum.CPU].clear()
+
+
+def image_ranges(layer: torch.nn.Module, metadata: Any) -> Any:
+    """For each request, the spans of tokens that attend both ways in this layer.
+
+    Gemma 4 has them in only some layers. From 0.36 on a layer says so itself, and
+    before that the model clears this attribute of the others' metadata.
+    """
+    return getattr(layer, "use_mm_prefix", True) and metadata.mm_prefix_range

@@ -18,8 +18,6 @@ def load(registers, op):
 
 
 def store(registers, op):
-    if op.has("param"):  # An argument of a failed assertion.
-        return ""
     target, sources = op.operands[:2]
     return pointer(registers, op, target) + "".join(
         f"at[{i}] = {registers.raw(source)};"
@@ -137,8 +135,7 @@ INSTRUCTIONS = {
     "stmatrix": move_matrices,
     "bra": lambda registers, op: f"goto {op.operands[0]};",
     **dict.fromkeys(["ret", "exit"], always("return;")),
-    # Triton calls no function but that of a failed assertion.
-    **dict.fromkeys(["trap", "call"], always("ptx_trap();")),
+    "trap": always("ptx_trap();"),
     # Hints about caches and overlap, of which the mock has none.
     **dict.fromkeys(
         ["createpolicy", "fence", "griddepcontrol", "membar", "prefetch"], always("")

@@ -25,7 +25,6 @@ from vllm_plugin_zero.cpu.kernels.quantized.linear import (
     in_whole_strips,
     multiply_strips,
 )
-from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
@@ -33,45 +32,6 @@ from vllm_plugin_zero.cpu.kernels.workspace import workspace
 _COLUMNS = 96
 # [experts, columns, depth], and its [experts, columns] bias if it has one.
 Projection = tuple[torch.Tensor | Packed, torch.Tensor | None]
-
-
-@kernel
-def _route(
-    start: int,
-    stop: int,
-    weights: Pointer,
-    ids: Pointer,
-    logits: Pointer,
-    stride: int,
-    experts: int,
-    chosen: int,
-    renormalise: int,
-) -> None:
-    shares = workspace(experts, np.float32)
-    for token in range(start, stop):
-        scores, first = at(logits, token * stride), token * chosen
-        peak = largest(scores, experts)
-        for expert in range(experts):
-            shares[expert] = exp(load(scores, expert) - peak)
-        total, kept = add_up(shares, experts), np.float32(0)
-        for place in range(first, first + chosen):
-            best = 0
-            for expert in range(1, experts):
-                best = expert if shares[expert] > shares[best] else best
-            ids[place], weights[place], shares[best] = best, shares[best], -1
-            kept += weights[place]
-        for place in range(first, first + chosen):
-            weights[place] /= kept if renormalise else total
-
-
-def route(
-    weights: torch.Tensor, ids: torch.Tensor, logits: torch.Tensor, renormalise: bool
-) -> None:
-    """Fill [tokens, chosen] `weights` and `ids` with the top of each token's softmax."""
-    (tokens, experts), chosen = logits.shape, ids.shape[1]
-    _route[tokens, 8 * experts * chosen](
-        weights, ids, logits, logits.stride(0), experts, chosen, renormalise
-    )
 
 
 class Groups(NamedTuple):

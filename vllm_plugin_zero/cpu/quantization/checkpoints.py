@@ -62,7 +62,15 @@ class GroupedIntKernel(_Repacking):
         super().__init__(config)
         if config.group_size > 0 and config.group_size % BLOCK:
             raise refusal(f"quantization in groups of {config.group_size}")
+        (depth, _), (whole, _) = config.partition_weight_shape, config.full_weight_shape
+        if 0 < config.group_size < whole and depth % config.group_size:
+            raise refusal(
+                f"quantization in groups of {config.group_size}, of which a layer's "
+                f"{depth} inputs on each rank are no multiple,",
+                "Choose a --tensor-parallel-size that splits no group.",
+            )
         self._names = w_q_param_name, w_s_param_name, w_zp_param_name or ""
+        self.w_zp_name = w_zp_param_name  # GPTQ's loader reads it.
 
     def repack(self, layer: Any) -> Packed:
         depth, columns = self.config.partition_weight_shape

@@ -1,0 +1,1 @@
+"""A server under every kind of traffic at once, with each answer checked."""

@@ -1,0 +1,52 @@
+"""What stages do for a request in the background, such as compiling its grammar."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, wait
+from typing import Any
+
+from vllm_plugin_zero.engine.ranks import TensorParallelRanks
+from vllm_plugin_zero.log import logger
+
+
+class Preparations:
+    """The scheduler holds a request back until a worker reports that it is prepared."""
+
+    def __init__(self) -> None:
+        self._futures: dict[str, Sequence[Future[Any]]] = {}
+
+    def add(self, request_id: str, futures: Sequence[Future[Any]]) -> None:
+        self._futures[request_id] = futures
+
+    def discard(self, request_id: str) -> None:
+        self._futures.pop(request_id, None)
+
+    def take_finished(self, patience: float = 0) -> dict[str, bool]:
+        """The requests that every rank has finished with, and whether all succeeded.
+
+        This is one collective, however many requests there are, and none without any.
+        """
+        if not self._futures:
+            return {}
+        running = [future for own in self._futures.values() for future in own]
+        wait(running, patience, "FIRST_COMPLETED")
+        by_rank = TensorParallelRanks().gather(
+            {
+                request_id: all(map(_succeeded, futures))
+                for request_id, futures in self._futures.items()
+                if all(future.done() for future in futures)
+            }
+        )
+        finished = {
+            request_id: all(outcomes[request_id] for outcomes in by_rank)
+            for request_id in by_rank[0]
+            if all(request_id in outcomes for outcomes in by_rank)
+        }
+        for request_id in finished:
+            del self._futures[request_id]
+        return finished
+
+
+def _succeeded(future: Future[Any]) -> bool:
+    if (error := future.exception()) is not None:
+        logger.warning("A worker could not prepare a request for bursts: %r", error)
+    return error is None
