@@ -90,6 +90,7 @@ def save_gemma4(folder):
     tokenizer = transformers.PreTrainedTokenizerFast(
         tokenizer_object=byte_tokenizer().backend_tokenizer,
         eos_token="#",
+        pad_token="!",
         extra_special_tokens=named,
     )
     processor = transformers.Gemma4Processor(

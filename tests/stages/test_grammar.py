@@ -269,7 +269,7 @@ def test_a_grammar_that_is_still_compiling_holds_nobody_up(engine):
     with engine.stock_steps():
         expected = engine.generate(PROMPTS[:2], params)
     front, compiled, answers = engine.llm.llm_engine, threading.Event(), {}
-    with compiling(lambda: compiled.wait(20)), engine.counting():
+    with engine.bursts_of(16), compiling(lambda: compiled.wait(20)), engine.counting():
         front.add_request("0", {"prompt_token_ids": PROMPTS[0]}, params[0])
         while not engine.scheduler.running:
             front.step()
