@@ -20,7 +20,9 @@ LOADS = {"low": 0.15, "middle": 0.5, "saturating": 2.0}
 FIGURES = ("output_throughput", "p99_ttft_ms", "p99_itl_ms", "median_e2el_ms")
 
 
-def bench(server: Server, output_len: int, rate: float, requests: int) -> dict[str, Any]:
+def bench(
+    server: Server, output_len: int, rate: float, requests: int, more: str = ""
+) -> dict[str, Any]:
     from vllm.benchmarks import serve as client
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -28,7 +30,7 @@ def bench(server: Server, output_len: int, rate: float, requests: int) -> dict[s
     flags = (
         f"--base-url {server.url} --dataset-name random --input-len 16 --temperature 0 "
         f"--output-len {output_len} --request-rate {rate} --num-prompts {requests} "
-        "--ignore-eos --disable-tqdm --percentile-metrics ttft,itl,e2el"
+        f"--ignore-eos --disable-tqdm --percentile-metrics ttft,itl,e2el {more}"
     )
     with redirect_stdout(io.StringIO()):
         result = client.main(parser.parse_args(["--model", server.model, *flags.split()]))

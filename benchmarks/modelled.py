@@ -6,20 +6,22 @@ The host's code is real, and kernels take a stated time. These are not GPU figur
 import json
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
 
-from benchmarks import arrivals, common, schemas
+from benchmarks import arrivals, busy, common, live, schemas
+from benchmarks.gpu_check.engines import DEEP_QUEUE
 from benchmarks.gpu_check.models import save_config, save_eagle3
+from benchmarks.server import serve
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Workload
 from vllm_plugin_zero.cli.harness import off_and_on, random_workload, take_turns
 
 Figures = dict[str, Any]
-MODEL = "Qwen3-0.6B"
+MODEL, CONTROLS = "Qwen3-0.6B", "tests.mock_gpu.scripted_model.Controls"
 ROUNDS_MS, BATCHES = (0.7, 1.5, 6.0), (1, 8, 64, 256)
 # Requests a second, and requests in all.
 LOADS = {"light": (20, 300), "middle": (60, 600)}
@@ -30,6 +32,10 @@ GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 2, 4, 8, 16, 32, 64, 128, 256],
     "prefill_cudagraph_capture_token_sizes": [32, 64, 128, 256, 512],
 }
+# Stock vLLM's own remedies for a slow host.
+TUNED = DEEP_QUEUE | {"compilation_config": GRAPHS | {"cudagraph_mode": "FULL"}}
+# Clients, requests in all, and the most that the device should be idle.
+CLIENTS = (16, 112, 0.1), (64, 400, 0.25), (256, 1200, 1)
 _TOP = {"temperature": 0.7, "top_k": 20, "top_p": 0.9}
 MIXES: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0},
@@ -43,10 +49,16 @@ MIXES: dict[str, dict[str, Any]] = {
 }
 
 
-def set_round_time(engines: list[EngineProcess], milliseconds: float) -> None:
-    product = (milliseconds / 1e3 - KERNELS * LAUNCH_SECONDS) / PRODUCTS
+def kernel_times(round_ms: float) -> tuple[float, float]:
+    return LAUNCH_SECONDS, (round_ms / 1e3 - KERNELS * LAUNCH_SECONDS) / PRODUCTS
+
+
+def set_round_time(
+    engines: list[EngineProcess], milliseconds: float, token_seconds: float = 0
+) -> None:
+    times = *kernel_times(milliseconds), token_seconds
     for engine in engines:
-        engine.call(common.rpc, "set_kernel_times", LAUNCH_SECONDS, product)
+        engine.call(common.rpc, "set_kernel_times", *times)
 
 
 def steady(engines: list[EngineProcess], workload: Workload, repeats: int) -> Figures:
@@ -84,8 +96,10 @@ def show(label: str, figures: dict[str, Any]) -> None:
 
 
 @contextmanager
-def started(kind: str, args: Namespace, **options: Any) -> Iterator[list[EngineProcess]]:
-    """The switch off, and on."""
+def started(
+    kind: str, args: Namespace, tuned: bool = False, **options: Any
+) -> Iterator[list[EngineProcess]]:
+    """The switch off, and on. With `tuned`, also stock vLLM at its best."""
     config = save_config(MODEL, args.out / MODEL, tiny=False)
     kwargs = {
         "model": str(args.out / MODEL),
@@ -93,14 +107,17 @@ def started(kind: str, args: Namespace, **options: Any) -> Iterator[list[EngineP
         "enable_prefix_caching": False,
         "max_model_len": 2048,
         "max_num_seqs": BATCHES[-1],
-        "worker_extension_cls": "tests.mock_gpu.scripted_model.Controls",
+        "worker_extension_cls": CONTROLS,
     }
     if kind == "eagle3":
         kwargs["speculative_config"] = save_eagle3(config, args.out / "eagle3")
     off, _, on = off_and_on(kwargs | options)
+    best = replace(off, name="tuned", llm_kwargs=kwargs | options | TUNED)
     with ExitStack() as stack:
         engines = []
-        for mode in (off, on):  # One after the other, to share the compile cache.
+        for mode in (off, on, best)[
+            : 2 + tuned
+        ]:  # One after the other, to share the compile cache.
             log = args.out / f"modelled-{kind}-{mode.name}.log"
             engines.append(stack.enter_context(closing(EngineProcess(mode, log))))
             print(f"{kind}, {mode.name}: {engines[-1].facts}", flush=True)
@@ -112,7 +129,7 @@ def request_options(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]
     from transformers import AutoTokenizer
     from vllm.sampling_params import StructuredOutputsParams
 
-    with started(kind, args, tokenizer=common.SMALL) as engines:
+    with started(kind, args, tokenizer=common.download(common.SMALL)) as engines:
         yield "recording", (recorded := engines[1].call(common.rpc, "recordings"))
         common.verdict("graphs", recorded["graphs"], at_most=138)
         common.verdict("seconds of recording", recorded["seconds"], at_most=15)
@@ -125,13 +142,13 @@ def request_options(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]
             common.verdict("kernels", round(figures["on"]["kernels"], 1), at_most=most)
             yield name, figures
 
-        encode = AutoTokenizer.from_pretrained(common.SMALL).encode
+        encode = AutoTokenizer.from_pretrained(common.download(common.SMALL)).encode
         answers = [encode(schemas.orders_answer(customer)) for customer in range(8)]
         structure = StructuredOutputsParams(json=schemas.ORDERS)
         sampling = {"temperature": 0, "structured_outputs": structure}
         workload = Workload("JSON", answers, 384, sampling)
         show("JSON", figures := steady(engines, workload, args.repeats))
-        common.verdict("idle", figures["on"]["idle"], at_most=0.05)
+        common.verdict("idle", figures["on"]["idle"], at_most=0.15)
         yield "JSON", figures
 
 
@@ -147,11 +164,7 @@ def round_times(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
                 workload = random_workload(batch, arrivals.PROMPT_LEN, tokens, 1000)
                 show(label, figures := steady(engines, workload, args.repeats))
                 common.verdict("throughput", figures["speedup"], at_least=0.99)
-                on = figures["on"]
-                if on["rounds"] > 15 and on["host_ms"] > on["device_ms"]:
-                    print("no burst of 16 can hide the host")
-                else:
-                    common.verdict("idle", on["idle"], at_most=0.02)
+                common.verdict("idle", figures["on"]["idle"], at_most=0.02)
                 yield label, figures
             for load, (rate, count) in LOADS.items() if "arrivals" in args.only else ():
                 label = f"{kind}, rounds of {round_ms} ms, {load} load"
@@ -164,9 +177,69 @@ def round_times(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
                 yield label, figures
 
 
+def under_load(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
+    options = {"compilation_config": GRAPHS, "max_model_len": 4608}
+    with started(kind, args, True, skip_tokenizer_init=True, **options) as engines:
+
+        def compare(label: str, *load: Any) -> tuple[str, Figures]:
+            figures = busy.compare(engines, args.repeats, *load)
+            print(f"{kind}, {label}: {json.dumps(figures)}", flush=True)
+            common.verdict("against stock's best", figures["speedup"], at_least=0.99)
+            return label, figures
+
+        set_round_time(engines, 1.5)
+        for clients, count, idle in CLIENTS:
+            load = busy.closed_loop, clients, count, 128, True
+            yield (result := compare(f"{clients} clients", *load))
+            common.verdict("idle", result[1]["on"]["idle"], at_most=idle)
+        yield compare("offline", busy.offline, 1000, 128)
+        if kind == "plain":  # Where the device sets the pace, nothing may be lost.
+            set_round_time(engines, 6)
+            yield compare("rounds of 6 ms", busy.closed_loop, 16, 96, 128, True)
+            set_round_time(engines, 1.5, token_seconds=1.5e-3 / 256)
+            yield compare("long prompts", busy.closed_loop, 16, 112, 4000, True)
+
+
+def served(args: Namespace) -> Iterator[tuple[str, Figures]]:
+    """64 clients of `vllm bench serve`, which share the cores with the server."""
+    save_config(MODEL, folder := args.out / MODEL, tiny=False)
+    tokenizer = common.download(common.SMALL)
+    flags = (
+        f"--load-format dummy --no-enable-prefix-caching --max-model-len 2048 "
+        f"--tokenizer {tokenizer} --max-num-seqs {BATCHES[-1]} "
+        f"--worker-extension-cls {CONTROLS} --disable-uvicorn-access-log"
+    )
+    load = f"--tokenizer {tokenizer} --input-len 128 --random-range-ratio 0.8"
+    load += " --max-concurrency 64"
+    times = {"method": "set_kernel_times", "args": kernel_times(1.5)}
+    with ExitStack() as stack:
+        spells = {}
+        for name, switch in (("off", "0"), ("on", "1")):
+            start = serve(
+                str(folder), args.out, *flags.split(), VLLM_ZERO_OVERHEAD=switch
+            )
+            server = stack.enter_context(start)
+            server.fetch("/collective_rpc", json.dumps(times).encode())
+            spells[name] = partial(live.bench, server, 160, float("inf"), 400, load)
+        turns = {
+            name: lambda turn, spell=spell: spell() for name, spell in spells.items()
+        }
+        runs = take_turns(turns, args.repeats)
+    show("served", figures := {name: live.medians(runs[name]) for name in runs})
+    yield "served", figures
+
+
+PARTS: dict[str, Callable[[Namespace], Iterator[tuple[str, Figures]]]] = {
+    "plain": partial(round_times, "plain"),
+    "eagle3": partial(round_times, "eagle3"),
+    "options": partial(request_options, "options"),
+    "busy": partial(under_load, "plain"),
+    "busy-eagle3": partial(under_load, "eagle3"),
+    "served": served,
+}
+
 if __name__ == "__main__":
-    kinds = {"plain": round_times, "eagle3": round_times, "options": request_options}
-    arguments = common.parse_arguments(__doc__, [*kinds, "steady", "arrivals"], repeats=3)
-    for name in (name for name in kinds if name in arguments.only):
-        results = json.dumps(dict(kinds[name](name, arguments)), indent=2)
+    arguments = common.parse_arguments(__doc__, [*PARTS, "steady", "arrivals"], repeats=3)
+    for name in (name for name in PARTS if name in arguments.only):
+        results = json.dumps(dict(PARTS[name](arguments)), indent=2)
         (arguments.out / f"modelled-{name}.json").write_text(results + "\n")

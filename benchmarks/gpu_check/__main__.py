@@ -38,6 +38,7 @@ TESTS = {
 DEFAULT = [
     "tokens",
     FIRST,
+    "clients",
     f"{FIRST}+eagle3",
     "first-token",
     "profile",

@@ -58,7 +58,7 @@ class Engines:
             "load_format": "dummy",
             "skip_tokenizer_init": True,
             "enable_prefix_caching": False,
-            "max_model_len": 128 if self.tiny else 2048,
+            "max_model_len": 512 if self.tiny else 2048,
             "max_num_seqs": self.batches[-1],
             "worker_extension_cls": "benchmarks.gpu_check.probe.Probe",
         }

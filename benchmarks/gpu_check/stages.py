@@ -6,7 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from benchmarks import arrivals, common
+from benchmarks import arrivals, busy, common
 from benchmarks.gpu_check.engines import Engines
 from benchmarks.gpu_check.models import DEFAULT_SAMPLING, SHAPES
 from benchmarks.gpu_check.summary import summarise
@@ -81,6 +81,17 @@ def first_token(engines: Engines) -> Outcome:
     return {"first_token": figures, "summary": lines}
 
 
+def clients(engines: Engines) -> Outcome:
+    """A closed loop, in which a request arrives whenever one ends."""
+    group = [engines.get(FIRST, mode) for mode in ("off", "deep queue", "on")]
+    size, count = (2, 6) if engines.tiny else (64, 320)
+    figures = busy.compare(group, 1, busy.closed_loop, size, count, 128, False)
+    line = "{}: {tokens_per_second:.0f} tokens/s, first token {first_token_ms:.1f} ms"
+    lines = [line.format(e.mode.name, **figures[e.mode.name]) for e in group]
+    best = f"{size} clients: {figures['speedup']:.2f}x stock's best"
+    return {"clients": figures, "summary": [*lines, best]}
+
+
 def profile(engines: Engines) -> Outcome:
     """Kernels that ran in every round of a request, at batch 1."""
     engine = engines.get(FIRST, "on")
@@ -101,6 +112,7 @@ def profile(engines: Engines) -> Outcome:
 STAGES: dict[str, Callable[[Engines], Outcome]] = {
     "tokens": tokens,
     "first-token": first_token,
+    "clients": clients,
     "profile": profile,
     **{
         shape + drafter: partial(decode, shape + drafter)

@@ -24,7 +24,8 @@ ADAPTERS = "one", "two", "three"
 FLAGS = (
     *("--dtype", "float32", "--max-model-len", "256", "--max-num-seqs", "256"),
     *("--block-size", "16", "--num-gpu-blocks-override", "320"),
-    *("--enable-lora", "--max-loras", "1", "--disable-uvicorn-access-log"),
+    *("--enable-lora", "--max-loras", "1", "--enable-embedding-modules"),
+    "--disable-uvicorn-access-log",
 )
 NGRAM = "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'
 _OPTIONS: list[dict[str, Any]] = [
@@ -77,11 +78,14 @@ class Soak:
             await asyncio.gather(self._operator(http, until), *askers)
 
     async def crowd(self, server: Server) -> None:
-        """More structured requests in one batch than vLLM masks on one thread."""
+        """More structured requests in one batch than vLLM masks on one thread, and then
+        more long answers than the cache holds."""
         question = self._with_grammar(Question(self._body(self.base) | {"prompt": [9]}))
         question.body |= {"n": 200, "temperature": 1, "top_k": 2, "max_tokens": 12}
+        long = question.body | {"n": 80, "max_tokens": 120, "structured_outputs": None}
         async with aiohttp.ClientSession(server.url) as http:
             await self._ask(http, question, self.base)
+            await self._ask(http, Question(long), self.base)
 
     def _body(self, model: str) -> dict[str, Any]:
         rng = self._rng

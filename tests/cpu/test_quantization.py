@@ -145,7 +145,7 @@ def test_a_group_that_two_ranks_would_share_is_refused(tmp_path):
     flags = "--dtype float16 --tensor-parallel-size 2 --gpu-memory-utilization 0.2"
     with (
         pytest.raises(RuntimeError, match="groups of 128, of which a layer's 192 inputs"),
-        serve(model, tmp_path, *flags.split()),
+        serve(model, tmp_path, *flags.split(), "--skip-tokenizer-init"),
     ):
         pass
 

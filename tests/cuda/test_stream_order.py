@@ -101,8 +101,8 @@ def stale_address(engine):
 def event_before_the_copy(engine):
     submit = CudaDevice.submit
 
-    def early(device, work, follows, waits):
-        wait = submit(device, lambda: None, follows, waits)
+    def early(device, work, waits):
+        wait = submit(device, lambda: None, waits)
         work()
         return wait
 

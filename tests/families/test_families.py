@@ -120,10 +120,13 @@ def check_states(zero, model):
 def check_images(zero, model, placeholder):
     image, texts = Image.fromarray(PIXELS), [f"see {placeholder} here", "only text"]
     prompts = [{"prompt": texts[0], "multi_modal_data": {"image": image}}, texts[1]]
+    # If an answer holds an image's placeholder, transformers embeds padding in its place.
+    special = [*range(256, zero.runner.vocab_size)]
+    params = greedy(16, logit_bias=dict.fromkeys(special, -100))
 
     def answers():
         with zero.counting():
-            outputs = zero.llm.generate(prompts, greedy(16), use_tqdm=False)
+            outputs = zero.llm.generate(prompts, params, use_tqdm=False)
         return [list(output.outputs[0].token_ids) for output in outputs]
 
     ours = answers()
@@ -144,5 +147,7 @@ def check_images(zero, model, placeholder):
     )
     for text, images, tokens in zip(texts, (image, None), ours, strict=True):
         inputs = processor(text=text, images=images, return_tensors="pt")
-        output = reference.generate(**inputs, max_new_tokens=16, eos_token_id=None)
+        output = reference.generate(
+            **inputs, max_new_tokens=16, eos_token_id=None, suppress_tokens=special
+        )
         assert output[0, -16:].tolist() == tokens

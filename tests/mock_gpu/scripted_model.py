@@ -11,9 +11,10 @@ from functools import partialmethod
 from itertools import islice
 
 import numpy as np
+import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from tests.mock_gpu.native import state
+from tests.mock_gpu.native import setting, state
 from vllm_plugin_zero.engine import runner as our_runner
 from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
 from vllm_plugin_zero.executor.recordings import Recordings
@@ -31,6 +32,8 @@ scripts = {}
 recording_seconds = []
 bursts = deque()
 steps = []
+# What each token of a step adds to its time, beyond the first 256.
+token_seconds = [0.0]
 
 
 def advance(slots, rounds, drafts):
@@ -62,6 +65,9 @@ def write_tokens(tokens, counts, final, recited):
 
 def add_requests(runner, original, step):
     original(runner, step)
+    if (extra := (step.total_num_scheduled_tokens - 256) * token_seconds[0]) > 0:
+        with setting("product_seconds", extra):
+            torch.mm(*torch.empty(2, 8, 8, dtype=torch.bfloat16, device="cuda"))
     for request in step.scheduled_new_reqs:
         slot, params = (
             runner.req_states.req_id_to_index[request.req_id],
@@ -147,9 +153,16 @@ def note_step(batch_size, rounds):
 class Controls:
     """A worker extension, for `collective_rpc`."""
 
-    def set_kernel_times(self, launch_seconds, product_seconds):
+    def set_kernel_times(self, launch_seconds, product_seconds, per_token=0.0):
+        token_seconds[0] = per_token
         state.launch_seconds, state.product_seconds = launch_seconds, product_seconds
         steps.clear()
+
+    def idle_share(self, start, end):
+        """Between the first and the last step that were launched in this time."""
+        window = [step for step in steps if start <= step[2] <= end]
+        steps.clear()
+        return (window[-1][4] - window[0][4]) / (window[-1][2] - window[0][2])
 
     def recordings(self):
         recorded = self.model_runner.executor.recordings.by_shape.values()

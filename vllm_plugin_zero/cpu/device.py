@@ -56,13 +56,13 @@ class CpuDevice:
                 joined.steps.append(graph)
         return partial(joined, go_on=self._go_on)
 
-    def submit(self, work: Callable[[], object], follows: bool, waits: bool) -> Wait:
+    def submit(self, work: Callable[[], object], waits: bool) -> Wait:
         def timed() -> Timing:
             start = time.perf_counter()
-            idle = start - self._last_end if follows else 0.0
+            gap = start - self._last_end
             work()
             self._last_end = time.perf_counter()
-            return Timing(self._last_end - start, idle)
+            return Timing(self._last_end - start, gap)
 
         if self._stream is not None:
             return self._stream.submit(timed).result

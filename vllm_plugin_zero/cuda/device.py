@@ -78,25 +78,26 @@ class CudaDevice:
 
         return replay
 
-    def submit(self, work: Callable[[], object], follows: bool, waits: bool) -> Wait:
+    def submit(self, work: Callable[[], object], waits: bool) -> Wait:
         if not waits or self._launcher is None:
-            return self._launch(work, follows)
-        launched = self._launcher.submit(lambda: self._launch(work, follows))
+            return self._launch(work)
+        launched = self._launcher.submit(lambda: self._launch(work))
         return lambda: launched.result()()
 
-    def _launch(self, work: Callable[[], object], follows: bool) -> Wait:
+    def _launch(self, work: Callable[[], object]) -> Wait:
         start = torch.cuda.Event(enable_timing=True)
         # A blocking event sleeps instead of polling under the driver's lock.
         end = torch.cuda.Event(enable_timing=True, blocking=True)
         start.record()
         work()
         end.record()
-        previous, self._last_end = self._last_end if follows else None, end
+        previous, self._last_end = self._last_end or start, end
 
         def wait() -> Timing:
             end.synchronize()
-            idle = 0.0 if previous is None else previous.elapsed_time(start)
-            return Timing(start.elapsed_time(end) / 1e3, idle / 1e3)
+            return Timing(
+                start.elapsed_time(end) / 1e3, previous.elapsed_time(start) / 1e3
+            )
 
         return wait
 

@@ -10,9 +10,9 @@ from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.eligibility import first_reason
+from vllm_plugin_zero.engine.pacing import engine_switches
 from vllm_plugin_zero.executor import (
     QueryManager,
     ZeroOverheadExecutor,
@@ -53,7 +53,8 @@ def model_blocker(runner: GPUModelRunner) -> str | None:
 def make_executor(
     runner: GPUModelRunner, device: Device
 ) -> tuple[Pipeline, ZeroOverheadExecutor]:
-    config, switches = runner.vllm_config, Switches.from_env()
+    config = runner.vllm_config
+    switches = engine_switches(config)
     sizes = batch_sizes(config)
     workspace = _workspace(runner, device, sizes[-1], switches.max_rounds)
     pipeline = Pipeline(runner, workspace, make_drafter(runner, workspace))

@@ -25,9 +25,7 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
             logprobs=logprobs,
             rounds=[update.rounds for update in result.updates],
             rounds_run=result.rounds,
-            host_seconds=result.host_seconds,
-            seconds=result.timing.busy,
-            idle_seconds=result.timing.idle_before,
+            timing=result.timing,
             log=result.log,
         )
 

@@ -8,6 +8,7 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
+from vllm_plugin_zero.executor.timeline import BurstTiming
 from vllm_plugin_zero.stages.matchers import Reasoning
 
 # The key under which the scheduler's counts travel in vLLM's statistics.
@@ -20,6 +21,8 @@ class StepPlan:
 
     rounds: int = 0
     drafts: int = 0
+    limit: str = ""  # What kept the burst from being longer.
+    prefill: bool = False
     fallback: str | None = None  # Why a step that only decodes is no burst.
     # Tokens booked for each request beyond those scheduled; async scheduling only.
     booked: dict[str, int] = field(default_factory=dict)
@@ -67,7 +70,5 @@ class BurstOutput(NotedOutput):
 
     rounds: list[int] = field(default_factory=list)
     rounds_run: int = 0
-    host_seconds: float | None = None
-    seconds: float = 0.0
-    idle_seconds: float = 0.0
+    timing: BurstTiming = field(default_factory=BurstTiming)
     log: np.ndarray | None = None  # As in BurstResult.

@@ -17,9 +17,13 @@ _SETTLED = 6
 _HOST_SMOOTHING = 0.125
 # A burst outlasts the host's mean time by this share, and this many mean deviations.
 _HOST_MARGIN, _HOST_DEVIATIONS = 0.1, 4
+# One measurement counts as at most this much above twice the mean.
+_HOST_JUMP_SECONDS = 2e-3
 # The default budget where bursts are only as long as the host needs. A burst that is
 # shorter than that delays a request just as much, and leaves the device idle.
 _HIDING_BURST_MS = 100.0
+# The default for the most rounds there, which only a large batch or short rounds need.
+_HIDING_ROUNDS = 64
 # The default where the host's work for a burst, about 2 ms, takes the cores from it.
 # Whole rounds fill at least half of it, which keeps that work under a tenth.
 _SHARED_BURST_MS = 40.0
@@ -32,22 +36,30 @@ def steps_block_host() -> bool:
 
 def hides_host(config: VllmConfig) -> bool:
     """Whether the host's work for one burst can pass while the device runs another."""
-    return not steps_block_host() and config.scheduler_config.async_scheduling
+    return (
+        not steps_block_host()
+        and config.scheduler_config.async_scheduling
+        and config.parallel_config.pipeline_parallel_size == 1
+    )
 
 
 def engine_switches(config: VllmConfig) -> Switches:
-    """The switches, with the time budget that applies to this engine."""
+    """The switches, with the limits that apply to this engine."""
     switches = Switches.from_env()
     if config.parallel_config.distributed_executor_backend == "external_launcher":
         # Each rank has its own scheduler, so no clock may decide.
         return replace(switches, burst_ms=0)
-    if os.environ.get("VLLM_ZERO_BURST_MS", "").strip():
-        return switches
-    if steps_block_host():
-        return replace(switches, burst_ms=_SHARED_BURST_MS)
-    return (
-        replace(switches, burst_ms=_HIDING_BURST_MS) if hides_host(config) else switches
-    )
+    hiding = hides_host(config)
+    if not _is_set("VLLM_ZERO_BURST_MS") and (hiding or steps_block_host()):
+        budget = _HIDING_BURST_MS if hiding else _SHARED_BURST_MS
+        switches = replace(switches, burst_ms=budget)
+    if not _is_set("VLLM_ZERO_MAX_ROUNDS") and hiding and switches.burst_ms:
+        switches = replace(switches, max_rounds=_HIDING_ROUNDS)
+    return switches
+
+
+def _is_set(variable: str) -> bool:
+    return bool(os.environ.get(variable, "").strip())
 
 
 def guided_burst_seconds(config: VllmConfig) -> float:
@@ -112,38 +124,46 @@ class RoundTimes:
 class HostTimes:
     """How long a burst should last, for the host to have queued the next in time."""
 
-    def __init__(self) -> None:
-        # Mean and mean deviation in seconds, for batch sizes within a factor of two.
+    def __init__(self, deviations: float = _HOST_DEVIATIONS) -> None:
+        self._deviations = deviations
+        # Mean and mean deviation in seconds, for sizes within a factor of two.
         self._times: dict[int, tuple[float, float]] = {}
 
-    def observe(self, batch_size: int, seconds: float) -> None:
-        mean, deviation = self._known(batch_size) or (seconds, 0.0)
+    def __bool__(self) -> bool:
+        return bool(self._times)
+
+    def observe(self, size: int, seconds: float) -> None:
+        mean, deviation = self._nearest(size) or (seconds, 0.0)
         # One long pause, such as a garbage collection, says little about the next step.
-        error = min(seconds - mean, mean)
-        self._times[batch_size.bit_length()] = (
+        error = min(seconds - mean, mean + _HOST_JUMP_SECONDS)
+        self._times[size.bit_length()] = (
             mean + _HOST_SMOOTHING * error,
             deviation + _HOST_SMOOTHING * (abs(error) - deviation),
         )
 
-    def to_hide(self, batch_size: int) -> float:
-        mean, deviation = self._known(batch_size) or (0.0, 0.0)
-        return (1 + _HOST_MARGIN) * mean + _HOST_DEVIATIONS * deviation
+    def mean(self, size: int) -> float:
+        return (self._nearest(size) or (0.0, 0.0))[0]
 
-    def _known(self, batch_size: int) -> tuple[float, float] | None:
-        """A new batch size starts from the next smaller one that has been timed."""
-        classes = range(batch_size.bit_length(), 0, -1)
+    def to_hide(self, size: int) -> float:
+        mean, deviation = self._nearest(size) or (0.0, 0.0)
+        return (1 + _HOST_MARGIN) * mean + self._deviations * deviation
+
+    def _nearest(self, size: int) -> tuple[float, float] | None:
+        """A new size starts from the next smaller one that has been timed."""
+        classes = range(size.bit_length(), 0, -1)
         return next(filter(None, map(self._times.get, classes)), None)
 
 
-def choose_rounds(
+def round_limits(
     switches: Switches, round_seconds: float | None, host_seconds: float | None
-) -> int:
-    """The fewest rounds that hide the host, or else the most that the budget allows."""
+) -> dict[str, int]:
+    """Bounds on a burst's rounds, each under the name that the statistics give it."""
+    limits = {"VLLM_ZERO_MAX_ROUNDS": switches.max_rounds}
     if not switches.burst_ms:
-        return switches.max_rounds
+        return limits
     if not round_seconds:
-        return 1
-    rounds = min(int(switches.burst_ms / 1e3 / round_seconds), switches.max_rounds)
+        return {"first measurement": 1}
     if host_seconds is not None:
-        rounds = min(rounds, math.ceil(host_seconds / round_seconds))
-    return max(rounds, 1)
+        limits["host is hidden"] = max(math.ceil(host_seconds / round_seconds), 1)
+    fitting = int(switches.burst_ms / 1e3 / round_seconds)
+    return limits | {"VLLM_ZERO_BURST_MS": max(fitting, 1)}

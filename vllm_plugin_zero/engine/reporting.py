@@ -25,14 +25,14 @@ class StepReporter:
     def fallback(self, reason: str) -> None:
         self._counts = {"fallbacks": {reason: 1}}
 
-    def burst(self, plan: StepPlan, output: BurstOutput) -> None:
+    def burst(self, plan: StepPlan, output: BurstOutput, waited: float) -> None:
         """Call this before the requests have taken the burst's tokens."""
         scheduler = self._scheduler
         self._counts = {
             "bursts": 1,
             "rounds": output.rounds_run,
-            "device_seconds": output.seconds,
-            "host_wait_seconds": output.idle_seconds,
+            "device_seconds": output.timing.busy,
+            "host_wait_seconds": waited,
         }
         if scheduler.collect_stats or scheduler.spec_decode_metrics_level != "none":
             self._observe_drafts(output)

@@ -23,12 +23,12 @@ from vllm_plugin_zero.engine.messages import (
     get_plan,
     set_plan,
 )
+from vllm_plugin_zero.engine.overlap import Overlap, Queued
 from vllm_plugin_zero.engine.pacing import (
-    HostTimes,
     RoundTimes,
-    choose_rounds,
     engine_switches,
     hides_host,
+    round_limits,
 )
 from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
@@ -68,8 +68,11 @@ class ZeroScheduler(PrefillPacingScheduler):
         self.switches = engine_switches(self.vllm_config)
         self._round_times = RoundTimes()
         # Until a burst has come back, the worker may be running plans as stock steps.
-        self._worker_bursts = False
-        self._host_times = HostTimes() if hides_host(self.vllm_config) else None
+        self._worker_bursts = self._last_was_burst = False
+        self.overlap: Overlap | None = None
+        if hides_host(self.vllm_config):
+            self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
+        self._held_tokens = 0  # Of the prefill that the current step holds back.
         self.tuner = DraftTuner(self.num_spec_tokens, self._round_times)
         if self.parallel_config.distributed_executor_backend == "external_launcher":
             # Each rank has its own scheduler there, so no clock may decide.
@@ -105,47 +108,89 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._reasoning.pop(request_id, None)
         self._preparing.discard(request_id)
 
-    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+    def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for request_id in self._preparing if self._worker_bursts else ():
             if not (request := self.requests[request_id]).is_prefill_chunk:
                 # vLLM counts this step first, and then skips the request in it.
                 request.next_decode_eligible_step = self.current_step + 2
-        return super().schedule(*args, **kwargs)
+        if (overlap := self.overlap) is None:
+            return super().schedule(throttle_prefills)
+
+        due = self._prefill_tokens_due()
+        decoding = any(not request.is_prefill_chunk for request in self.running)
+        seconds = self._round_seconds() if due and decoding else None
+        held = seconds is not None and overlap.holds_back(due, seconds)
+        self._held_tokens = due if held else 0
+        if held:  # With requests left waiting, vLLM would ignore `throttle_prefills`.
+            self.prefill_capacity_bound = False
+        step = super().schedule(throttle_prefills or held)
+
+        queued, size = Queued(held=held), len(step.num_scheduled_tokens)
+        if (plan := get_plan(step)).rounds and self._worker_bursts:
+            each = self._round_times.estimate(size, plan.drafts) or 0.0
+            queued = Queued(burst_seconds=plan.rounds * each, held=held)
+        elif plan.prefill:
+            covered = seconds is not None and overlap.covers(due, seconds)
+            queued = Queued(prefill_tokens=max(due, 1), covered=covered)
+            if not covered:
+                self._note_prefill(step)
+        overlap.launched(queued, due > 0, decoding)
+        return step
 
     def should_schedule(self) -> bool:
         # The engine plans a step before it hands out the last one's tokens. If a short
         # prefill took longer to launch than to run, its first token is ready now.
         if self._short_prefill and time.perf_counter() > self._short_prefill[1]:
             return False
+        if self.overlap and not self.overlap.has_room():
+            return False
         return super().should_schedule()
+
+    def _prefill_tokens_due(self) -> int:
+        """About how many tokens of prompts vLLM would schedule now."""
+        tokens = sum(
+            r.num_tokens - r.num_computed_tokens
+            for r in self.running
+            if r.is_prefill_chunk
+        )
+        if self.waiting:
+            admitted = min(
+                self.max_num_active_reqs - len(self.running), len(self.waiting)
+            )
+            tokens += admitted * self.waiting.peek_request().num_tokens
+        return min(tokens, self.max_num_scheduled_tokens)
+
+    def _round_seconds(self) -> float | None:
+        """Of the running batch, if it can burst while the host launches a prefill."""
+        # A stock step waits until the host has guided each round of the burst before.
+        guided = any(r.request_id in self._reasoning for r in self.running)
+        unfit = self.blocker or self._stock_only or len(self.running) > self._max_rows
+        if guided or unfit or not self.switches.burst_ms:
+            return None
+        return self._round_times.estimate(len(self.running), 0)
 
     def _note_prefill(self, step: SchedulerOutput) -> None:
         short = step.total_num_scheduled_tokens <= _SHORT_PREFILL
-        if (
-            short
-            and step.scheduled_new_reqs
-            and self._host_times
-            and self.switches.burst_ms
-        ):
+        if short and step.scheduled_new_reqs and self.switches.burst_ms:
             seconds = self._round_times.estimate(len(step.num_scheduled_tokens), 0)
             if seconds is not None:  # It may be queued behind one more round.
                 self._short_prefill = step, time.perf_counter() + 2 * seconds
 
-    def _longest_burst(self, batch_size: int) -> tuple[int, int]:
-        """Its rounds, and the drafts that each verifies."""
+    def _timed_limits(self, batch_size: int) -> tuple[dict[str, int], int]:
+        """Bounds on a burst's rounds, and the drafts that each round verifies."""
         drafts = self.num_spec_tokens
         if not self._worker_bursts:
-            return 1, drafts
+            return {"first measurement": 1}, drafts
         # Which tokens a seed yields depends on the drafts, so they must not vary.
         if drafts and not any(r.request_id in self._seeded for r in self.running):
             drafts = self.tuner.choose(batch_size)
+        host = None
+        if self.overlap:
+            host = self.overlap.seconds_to_hide(batch_size, self._held_tokens)
+            if any(r.request_id in self._reasoning for r in self.running):
+                host *= _GUIDED_LENGTH
         seconds = self._round_times.estimate(batch_size, drafts)
-        host_seconds = self._host_times.to_hide(batch_size) if self._host_times else None
-        if host_seconds and any(r.request_id in self._reasoning for r in self.running):
-            host_seconds *= _GUIDED_LENGTH
-        # vLLM sizes sliding-window caches for this many tokens in each step.
-        fitting = max(self.scheduler_config.max_num_batched_tokens // (drafts + 1), 1)
-        return min(choose_rounds(self.switches, seconds, host_seconds), fitting), drafts
+        return round_limits(self.switches, seconds, host), drafts
 
     def advance_requests(self, step: SchedulerOutput) -> None:
         set_plan(step, plan := self._plan(step))
@@ -158,7 +203,6 @@ class ZeroScheduler(PrefillPacingScheduler):
             step.num_spec_tokens_to_schedule = plan.drafts
             self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
         super().advance_requests(step)
-        self._note_prefill(step)
         if plan.rounds and self._worker_bursts:
             # The worker makes the masks, so the engine need not wait for earlier tokens.
             step.has_structured_output_requests = False
@@ -170,12 +214,10 @@ class ZeroScheduler(PrefillPacingScheduler):
     def _plan(self, step: SchedulerOutput) -> StepPlan:
         scheduled = step.num_scheduled_tokens
         requests = [self.requests[request_id] for request_id in scheduled]
-        if (
-            not requests
-            or step.scheduled_new_reqs
-            or any(request.is_prefill_chunk for request in requests)
-        ):
+        if not requests:
             return StepPlan()
+        if step.scheduled_new_reqs or any(r.is_prefill_chunk for r in requests):
+            return StepPlan(prefill=True)
         if self.blocker is not None:
             return StepPlan(fallback=self.blocker)
         if not self._preparing.isdisjoint(scheduled):
@@ -186,22 +228,26 @@ class ZeroScheduler(PrefillPacingScheduler):
         if len(requests) > self._max_rows:
             return StepPlan(fallback="batch too large")
 
-        rounds, drafts = self._longest_burst(len(requests))
+        limits, drafts = self._timed_limits(len(requests))
+        width, step_tokens = drafts + 1, self.scheduler_config.max_num_batched_tokens
+        # vLLM sizes sliding-window caches for this many tokens in each step.
+        limits["--max-num-batched-tokens"] = max(step_tokens // width, 1)
         if self.num_spec_tokens:
             # A round scores K+1 tokens for every request, so stop bursting before any
             # would pass `max_model_len`.
             room = self.max_model_len - max(r.num_computed_tokens for r in requests)
-            rounds = min(rounds, (room - self.num_spec_tokens - 1) // (drafts + 1))
-            if rounds < 1:
+            limits["--max-model-len"] = (room - self.num_spec_tokens - 1) // width
+            if limits["--max-model-len"] < 1:
                 return StepPlan(fallback="speculation near max_model_len")
             # Nothing may be booked for a worker that might decline.
             if not self._worker_bursts and min(scheduled.values()) <= drafts:
                 return StepPlan()
-        rounds = min(rounds, self._rounds_needed(requests, drafts))
-        rounds = reserve_rounds(self, step, rounds, drafts + 1)
-        return (
-            StepPlan(rounds, drafts) if rounds else StepPlan(fallback="no free KV block")
-        )
+        limits["requests end"] = self._rounds_needed(requests, drafts)
+        limits["KV blocks"] = reserve_rounds(self, step, min(limits.values()), width)
+        if not limits["KV blocks"]:
+            return StepPlan(fallback="no free KV block")
+        limit = min(limits, key=limits.__getitem__)
+        return StepPlan(limits[limit], drafts, limit)
 
     def _rounds_needed(self, requests: list[Request], drafts: int) -> int:
         per_round = self.tuner.expected_tokens(drafts)
@@ -233,6 +279,10 @@ class ZeroScheduler(PrefillPacingScheduler):
         plan, output = get_plan(scheduler_output), model_runner_output
         if self._short_prefill and self._short_prefill[0] is scheduler_output:
             self._short_prefill = None
+        queued = Queued(follows=() if self._last_was_burst else None)
+        if self.overlap:
+            queued = self.overlap.queue.popleft()
+        self._last_was_burst = isinstance(output, BurstOutput)
         notes = get_notes(output)
         self._preparing.difference_update(notes.prepared)
         self._stock_only |= {
@@ -241,20 +291,28 @@ class ZeroScheduler(PrefillPacingScheduler):
         if isinstance(output, BurstOutput):
             self._worker_bursts = True
             self._settle(scheduler_output, plan, output)
-            self._reporter.burst(plan, output)
-            if output.rounds_run:
-                seconds = output.seconds / output.rounds_run
-                self._round_times.observe(len(output.req_ids), plan.drafts, seconds)
-            if self._host_times and output.host_seconds:
-                self._host_times.observe(len(output.req_ids), output.host_seconds)
-            if plan.drafts and output.log is not None:
-                self.tuner.observe(output.log)
+            self._observe(queued, plan, output)
             # Clear the scheduled drafts: vLLM would count the burst's tokens as one
             # verification, and subtract its rejections a second time.
             scheduler_output.scheduled_spec_decode_tokens = {}
         elif plan.rounds or plan.fallback:
             self._reporter.fallback(plan.fallback or "declined by worker")
         return super().update_from_output(scheduler_output, output)
+
+    def _observe(self, queued: Queued, plan: StepPlan, output: BurstOutput) -> None:
+        size, timing, waited = len(output.req_ids), output.timing, 0.0
+        if not output.rounds_run:
+            return
+        seconds = timing.busy / output.rounds_run
+        self._round_times.observe(size, plan.drafts, seconds)
+        if queued.follows is not None:
+            rounds = sum(max(tokens / _SHORT_PREFILL, 1) for tokens in queued.follows)
+            waited = max(timing.waited - rounds * seconds, 0.0)
+        self._reporter.burst(plan, output, waited)
+        if self.overlap and timing.host is not None:
+            self.overlap.observe(queued, size, timing.host)
+        if plan.drafts and output.log is not None:
+            self.tuner.observe(output.log)
 
     def _settle(self, step: SchedulerOutput, plan: StepPlan, output: BurstOutput) -> None:
         """Make the counts what they would be had vLLM scheduled each returned token."""

@@ -17,6 +17,9 @@ TIMED_PREFILL = "_zero_timed_prefill"
 
 def install_engine(config: "VllmConfig", worker: str) -> None:
     """Classes that the user or the model chose stay. vLLM calls this repeatedly."""
+    # It imports vLLM's platform, which is still being chosen when this module loads.
+    from vllm_plugin_zero.engine.pacing import hides_host
+
     parallel, scheduling = config.parallel_config, config.scheduler_config
     if parallel.worker_cls == "auto":
         parallel.worker_cls = worker
@@ -28,6 +31,8 @@ def install_engine(config: "VllmConfig", worker: str) -> None:
         )
     elif scheduling.scheduler_cls is None and config.diffusion_config is None:
         scheduling.scheduler_cls = SCHEDULER
+        if hides_host(config):  # The scheduler uses this place only around a prefill.
+            scheduling.async_scheduling_depth += 1
 
 
 def prefill_is_timed(config: "VllmConfig") -> bool:

@@ -46,5 +46,7 @@ class ZeroWorker(BaseWorker):
         """For benchmarks: the time in bursts, and between bursts that follow on."""
         if (executor := self.model_runner.executor) is None:
             return {}
-        busy, idle = (round(1e6 * seconds) for seconds in executor.total_time)
-        return {"busy_microseconds": busy, "idle_microseconds": idle}
+        return {
+            "busy_microseconds": round(1e6 * executor.busy_seconds),
+            "idle_microseconds": round(1e6 * executor.idle_seconds),
+        }

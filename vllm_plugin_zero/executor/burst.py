@@ -7,18 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.queries import QueryUpdate
 from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.timeline import BurstTiming
 
 
 @dataclass
 class BurstResult:
     updates: list[QueryUpdate]
     rounds: int  # Those that ran.
-    timing: Timing
-    # What the host needed to get from one burst to the next, if only bursts came before.
-    host_seconds: float | None = None
+    timing: BurstTiming
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.
     log: np.ndarray | None = None
@@ -58,7 +56,6 @@ class HostSlot:
     outputs: dict[str, torch.Tensor]  # By the name of their stage.
     burst: Burst | None = None
     rounds: int = 0
-    finished: float = 0.0  # In seconds of `time.perf_counter`.
 
     def drain(self) -> None:
         """Finish with the burst that last used the slot, even if nobody asks for it."""

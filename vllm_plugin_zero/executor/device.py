@@ -17,7 +17,7 @@ class Timing(NamedTuple):
     """In seconds, on the device."""
 
     busy: float
-    idle_before: float
+    gap: float  # Since the end of the work that was submitted before.
 
 
 # Blocks until submitted work is done.
@@ -48,11 +48,10 @@ class Device(Protocol):
     ) -> Replay:
         """Repeat `graphs` in order. It may end early once all `members` are done."""
 
-    def submit(self, work: Callable[[], object], follows: bool, waits: bool) -> Wait:
+    def submit(self, work: Callable[[], object], waits: bool) -> Wait:
         """Run `work` on the dedicated stream, after all that came before.
 
-        `follows` says that nothing ran since the last submission, so that the time
-        between the two was idle. `waits` says that `work` waits for marks.
+        `waits` says that `work` waits for marks.
         """
 
     def mark(self) -> Callable[[], object]:

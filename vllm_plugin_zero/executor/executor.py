@@ -6,20 +6,20 @@ from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from operator import add
 
 import numpy as np
 import torch
 
 from vllm_plugin_zero.executor.buffers import ACCEPTED, LOG_WIDTH, PROPOSED
 from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot
-from vllm_plugin_zero.executor.device import Timing, Wait
+from vllm_plugin_zero.executor.device import Wait
 from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, Stage
 from vllm_plugin_zero.executor.stats import Stats
+from vllm_plugin_zero.executor.timeline import Timeline
 
 
 class ZeroOverheadExecutor:
@@ -30,7 +30,9 @@ class ZeroOverheadExecutor:
         self.device, self.queries = round.workspace.device, round.workspace.queries
         self._members = round.workspace.batch.members
         self._results = round.workspace.results
-        self.stats, self.total_time = Stats(), Timing(0.0, 0.0)
+        self.stats, self._timeline = Stats(), Timeline()
+        # In bursts, and between two that follow each other.
+        self.busy_seconds = self.idle_seconds = 0.0
         pinned = self.device.host_buffer
         self._slots = deque(
             HostSlot(
@@ -42,8 +44,7 @@ class ZeroOverheadExecutor:
         )
         # A burst that the host guides ends early, rather than take longer than this.
         self.guided_seconds = math.inf
-        self._bursts_in_a_row = 0
-        self._last_launch = 0.0
+        self._follows_burst = False
         self._fence_seconds = 0.0  # Since the last launch.
         self._helper = None
         if threaded:
@@ -68,12 +69,15 @@ class ZeroOverheadExecutor:
                     host = slot.outputs[stage.name]
                     host[:count].copy_(stage.output[:count], non_blocking=True)
 
-        host_seconds = self._host_seconds(slot)
-        wait = self.device.submit(work, self._bursts_in_a_row > 0, waits=bool(guides))
-        self._bursts_in_a_row += 1
+        # The host would have been ready this early, but for a guided burst before.
+        launched, self._fence_seconds = time.perf_counter() - self._fence_seconds, 0.0
+        wait = self.device.submit(work, waits=bool(guides))
+        follows, self._follows_burst = self._follows_burst, True
         slot.burst = Burst(
             shape,
-            partial(self._collect, wait, slot, infos, asked, recording, host_seconds),
+            partial(
+                self._collect, wait, slot, infos, asked, recording, launched, follows
+            ),
         )
         if self._helper is not None:
             self._helper.submit(slot.burst.result)
@@ -85,17 +89,18 @@ class ZeroOverheadExecutor:
         self._fence_seconds += time.perf_counter() - start
 
     def note_stock_step(self) -> None:
-        self._bursts_in_a_row = 0
+        self._follows_burst = False
 
     def drain(self) -> None:
         """Wait for every burst in flight."""
-        for slot in self._slots:
+        for slot in reversed(self._slots):  # The oldest first.
             slot.drain()
 
     def reset(self) -> None:
         """Forget the steps of start-up."""
         self.drain()
-        self.stats, self.total_time = Stats(), Timing(0.0, 0.0)
+        self.stats, self._timeline = Stats(), Timeline()
+        self.busy_seconds = self.idle_seconds = 0.0
 
     def shutdown(self) -> None:
         if self._helper is not None:
@@ -147,15 +152,6 @@ class ZeroOverheadExecutor:
             recording.finish()
         return rounds
 
-    def _host_seconds(self, slot: HostSlot) -> float | None:
-        """The engine could begin on this burst once it had queued the one before, and
-        had read the one that last used `slot`."""
-        began = max(self._last_launch, slot.finished)
-        waited, self._fence_seconds = self._fence_seconds, 0.0
-        self._last_launch = time.perf_counter()
-        steady = self._bursts_in_a_row >= len(self._slots)
-        return max(self._last_launch - began - waited, 0.0) if steady else None
-
     def _collect(
         self,
         wait: Wait,
@@ -163,13 +159,14 @@ class ZeroOverheadExecutor:
         infos: list[QueryInfo],
         asked: Sequence[Stage],
         recording: Recording,
-        host_seconds: float | None,
+        launched: float,
+        follows: bool,
     ) -> BurstResult:
-        timing = wait()
-        slot.finished, count = time.perf_counter(), len(infos)
+        measured, count = wait(), len(infos)
+        timing = self._timeline.place(launched, measured)
         values = slot.results.numpy()[:count]
         updates = self.queries.update(infos, values, timing.busy)
-        result = BurstResult(updates, slot.rounds, timing, host_seconds)
+        result = BurstResult(updates, slot.rounds, timing)
         if self.round.workspace.requests.num_drafts:
             log = values[:, self._results.log_column :].reshape(count, -1, LOG_WIDTH)
             result.log = log[:, : slot.rounds].copy()
@@ -177,13 +174,14 @@ class ZeroOverheadExecutor:
             host = slot.outputs.get(stage.name)
             output = None if host is None else host.numpy()[:count]
             stage.collect(result, [info.query for info in infos], output)
-        self._count(result, recording)
+        self._count(result, recording, measured.gap if follows else 0.0)
         return result
 
-    def _count(self, result: BurstResult, recording: Recording) -> None:
+    def _count(self, result: BurstResult, recording: Recording, idle: float) -> None:
         stats = self.stats
         with stats.lock:
-            self.total_time = Timing(*map(add, self.total_time, result.timing))
+            self.busy_seconds += result.timing.busy
+            self.idle_seconds += idle
             stats.bursts += 1
             stats.rounds += result.rounds
             stats.burst_tokens += sum(len(update.tokens) for update in result.updates)

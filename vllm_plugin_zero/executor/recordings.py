@@ -185,4 +185,4 @@ class Recordings:
 
     def _replay_once(self, shape: RoundShape) -> None:
         work = partial(self.by_shape[shape].replay, 1)
-        self._device.submit(work, follows=False, waits=False)()
+        self._device.submit(work, waits=False)()

@@ -133,7 +133,7 @@ class Tracer:
         def finish(result: ModelRunnerOutput) -> ModelRunnerOutput:
             step.done, step.rows = time.perf_counter(), _rows(step, result)
             if isinstance(result, BurstOutput):
-                step.burst_seconds = result.seconds
+                step.burst_seconds = result.timing.busy
             with self._lock:
                 self._unread.append(step)
                 self._read_marks()

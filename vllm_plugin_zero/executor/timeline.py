@@ -1,0 +1,40 @@
+"""Places bursts on the host's clock, to tell how early or late each was launched."""
+
+import math
+import time
+from typing import NamedTuple
+
+from vllm_plugin_zero.executor.device import Timing
+
+# A burst that started within this time of its launch found the device idle.
+_AT_ONCE_SECONDS = 5e-4
+# More than the two clocks drift apart.
+_DRIFT = 1.001
+
+
+class BurstTiming(NamedTuple):
+    """In seconds."""
+
+    busy: float = 0.0
+    # Since the burst before, if the device then had to wait for this one. Includes the
+    # time of any stock steps in between.
+    waited: float = 0.0
+    # How long the burst before would have had to last, for this one to be just in time.
+    host: float | None = None
+
+
+class Timeline:
+    def __init__(self) -> None:
+        self._last_end = math.inf  # In seconds of `time.perf_counter`.
+        self._last_busy: float | None = None
+
+    def place(self, launched: float, timing: Timing) -> BurstTiming:
+        """For each burst in turn, as soon as it has ended."""
+        # The caller may have waited for the GIL since, so the device's clock counts too.
+        end = min(time.perf_counter(), self._last_end + _DRIFT * sum(timing))
+        queued = end - timing.busy - launched
+        before, self._last_busy, self._last_end = self._last_busy, timing.busy, end
+        if before is None:
+            return BurstTiming(timing.busy)
+        waited = timing.gap if queued < _AT_ONCE_SECONDS else 0.0
+        return BurstTiming(timing.busy, waited, max(before + waited - queued, 0.0))
