@@ -1,5 +1,6 @@
 """Time to first token under Poisson arrivals, against an engine in its own process."""
 
+import gc
 import random
 import time
 from collections import deque
@@ -25,6 +26,7 @@ def serve_arrivals(
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
+    gc.freeze()  # As `vllm serve` does.
     rng, engine = random.Random(seed), llm.llm_engine
     times = np.cumsum([rng.expovariate(rate) for _ in range(count)]) + time.perf_counter()
     coming = deque(enumerate(times))

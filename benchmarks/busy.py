@@ -1,5 +1,6 @@
 """Loads in which requests come and go all the time."""
 
+import gc
 import random
 import time
 from functools import partial
@@ -36,6 +37,7 @@ def closed_loop(
     """
     from vllm.sampling_params import RequestOutputKind
 
+    gc.freeze()  # As `vllm serve` does, or a collection stops all clients for 0.5 s.
     rng, front = random.Random(seed), llm.llm_engine
     sent: dict[str, float] = {}
     waits: dict[str, float] = {}

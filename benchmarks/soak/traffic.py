@@ -24,7 +24,7 @@ ADAPTERS = "one", "two", "three"
 FLAGS = (
     *("--dtype", "float32", "--max-model-len", "256", "--max-num-seqs", "256"),
     *("--block-size", "16", "--num-gpu-blocks-override", "320"),
-    *("--enable-lora", "--max-loras", "1", "--enable-embedding-modules"),
+    *("--enable-lora", "--max-loras", "1", "--enable-lora-embedding-modules"),
     "--disable-uvicorn-access-log",
 )
 NGRAM = "--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}'

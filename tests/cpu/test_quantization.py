@@ -143,8 +143,10 @@ def test_a_group_that_two_ranks_would_share_is_refused(tmp_path):
     base = save_model(tmp_path / "base", "llama", **shape)
     model, _ = save_grouped(base, tmp_path, "awq", 4, group=128)
     flags = "--dtype float16 --tensor-parallel-size 2 --gpu-memory-utilization 0.2"
+    # From 0.36 on, vLLM's own check of AWQ comes first.
+    named = "groups of 128, of which a layer's 192 inputs|not aligned with the quantized"
     with (
-        pytest.raises(RuntimeError, match="groups of 128, of which a layer's 192 inputs"),
+        pytest.raises(RuntimeError, match=named),
         serve(model, tmp_path, *flags.split(), "--skip-tokenizer-init"),
     ):
         pass

@@ -264,11 +264,11 @@ def test_rounds_draft_and_verify_at_the_drafts_own_temperature(tmp_path):
 
 def test_a_verifier_that_rounds_lack_runs_stock_steps(llama, stock):
     config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
-    config["rejection_sample_method"] = "block"
+    config |= {"rejection_sample_method": "fly", "fly_window_size": 1}
     with Engine(llama, bursts=False, speculative_config=config) as zero:
         assert zero.generate(PROMPTS[:2], greedy(5)) == stock.generate(
             PROMPTS[:2], greedy(5)
         )
     assert set(zero.stats["fallbacks"]) == {
-        "--speculative-config.rejection_sample_method"
+        "--speculative-config.rejection_sample_method fly"
     }

@@ -17,7 +17,7 @@ class Simulation:
     def __init__(self, cost_per_draft):
         self.cost_per_draft = cost_per_draft
         self.times = RoundTimes()
-        self.tuner = DraftTuner(K, self.times)
+        self.tuner = DraftTuner([K, K // 2, 0], self.times)
         self.rng = random.Random(0)
 
     def run(self, acceptance, bursts, slowdown=1):

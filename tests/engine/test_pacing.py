@@ -2,7 +2,7 @@ import pytest
 from vllm.config import VllmConfig
 
 from vllm_plugin_zero.config import Switches
-from vllm_plugin_zero.engine.pacing import HostTimes, choose_rounds, engine_switches
+from vllm_plugin_zero.engine.pacing import HostTimes, engine_switches, round_limits
 from vllm_plugin_zero.executor.shapes import sparse
 
 
@@ -21,13 +21,25 @@ from vllm_plugin_zero.executor.shapes import sparse
 )
 def test_the_length_of_a_burst(budget_ms, round_ms, host_ms, rounds):
     host = None if host_ms is None else host_ms / 1e3
-    assert choose_rounds(Switches(burst_ms=budget_ms), round_ms / 1e3, host) == rounds
+    limits = round_limits(Switches(burst_ms=budget_ms), round_ms / 1e3, host)
+    assert min(limits.values()) == rounds
 
 
 @pytest.mark.parametrize(("text", "budget_ms"), [("", 40), ("10", 10), ("0", 0)])
 def test_the_cpu_has_a_default_budget_of_its_own(monkeypatch, text, budget_ms):
     monkeypatch.setenv("VLLM_ZERO_BURST_MS", text)
     assert engine_switches(VllmConfig()).burst_ms == budget_ms
+
+
+@pytest.mark.parametrize(
+    ("env", "rounds"),
+    [({}, 64), ({"VLLM_ZERO_MAX_ROUNDS": "16"}, 16), ({"VLLM_ZERO_BURST_MS": "0"}, 16)],
+)
+def test_a_gpu_gets_longer_bursts_unless_the_user_set_a_limit(monkeypatch, env, rounds):
+    monkeypatch.setattr("vllm_plugin_zero.engine.pacing.hides_host", lambda config: True)
+    for name, value in env.items():
+        monkeypatch.setenv(name, value)
+    assert engine_switches(VllmConfig()).max_rounds == rounds
 
 
 def settled(samples):

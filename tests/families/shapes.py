@@ -17,7 +17,7 @@ from tests.models import (
 
 _WINDOWS = {"sliding_window": 20, "layer_types": ["sliding_attention", "full_attention"]}
 _EXPERTS = {"num_experts_per_tok": 2, "intermediate_size": 128}
-_DELTA = {
+DELTA = {
     "layer_types": ["linear_attention", "full_attention"],
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
@@ -78,7 +78,7 @@ def save_qwen3_vl(folder):
 
 
 def save_qwen3_5_vl(folder):
-    text = _DELTA | {"head_dim": 128}  # A quarter of which is rotated.
+    text = DELTA | {"head_dim": 128}  # A quarter of which is rotated.
     return _save_qwen_vl(folder, transformers.Qwen3_5ForConditionalGeneration, text, {})
 
 
@@ -208,7 +208,7 @@ FAMILIES = {
         tie_word_embeddings=False,
     ),
     "gpt-oss": _text("gpt_oss", num_local_experts=4, **_EXPERTS | _WINDOWS),
-    "Qwen3.5": _text("qwen3_5_text", max_position_embeddings=1024, **_DELTA),
+    "Qwen3.5": _text("qwen3_5_text", max_position_embeddings=1024, **DELTA),
     "LFM2": _text(
         "lfm2",
         layer_types=["conv", "full_attention"],

@@ -55,8 +55,8 @@ def test_an_option_of_a_later_vllm(stock, options, flag):
         (["--offload-group-size", "2"], "--offload-group-size"),
         (["--enable-lora", "--specialize-active-lora"], "--specialize-active-lora"),
         (
-            speculating(rejection_sample_method="block"),
-            "--speculative-config.rejection_sample_method",
+            speculating(rejection_sample_method="fly", fly_window_size=1),
+            "--speculative-config.rejection_sample_method fly",
         ),
     ],
 )
@@ -64,12 +64,9 @@ def test_the_reason_is_the_flag(llama, flags, reason):
     assert judge(llama, flags) == ("stock step", reason)
 
 
-def test_routed_experts_are_named_by_their_flag(stock):
-    engine = copy(stock.runner.vllm_config)
-    engine.aux_output_config = type(engine.aux_output_config)(
-        enable_return_routed_experts=True
-    )
-    assert unlisted_option(engine) == "--enable-return-routed-experts"
+def test_batch_invariance_means_stock_steps(llama, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    assert judge(llama, []) == ("stock step", "VLLM_BATCH_INVARIANT")
 
 
 def test_listed_options_burst(llama):

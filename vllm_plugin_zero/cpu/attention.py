@@ -124,8 +124,8 @@ class CpuAttention(AttentionImpl):
             starts, options = attn_metadata.query_start_loc, (self.window, self.soft_cap)
             attend_within(output, query, key, value, starts, self.scale, *options)
             return output
-        if attn_metadata.causal is not True:
-            raise refusal("non-causal attention over a cache")
+        if not isinstance(attn_metadata.causal, bool):
+            raise refusal("attention that is causal for only some requests")
         attend(
             output,
             query,
@@ -138,6 +138,7 @@ class CpuAttention(AttentionImpl):
             self.soft_cap,
             self.sinks,
             self._visible(layer, attn_metadata),
+            attn_metadata.causal,
         )
         return output
 
@@ -183,6 +184,10 @@ class CpuAttentionBackend(AttentionBackend):
 
     @classmethod
     def supports_sliding_window(cls) -> bool:
+        return True
+
+    @classmethod
+    def supports_non_causal(cls) -> bool:
         return True
 
     @classmethod

@@ -23,7 +23,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend_within
-from vllm_plugin_zero.cpu.patches import linear, norm, rotary
+from vllm_plugin_zero.cpu.patches import custom_ops, linear, norm, rotary
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.upstream import names
 
@@ -143,6 +143,7 @@ def install() -> None:
         _gelu_tanh_layer,
         reason="on x86 it gives torch's layer, which runs on one thread",
     )
+    custom_ops.apply()
     linear.apply()
     norm.apply()
     rotary.apply()

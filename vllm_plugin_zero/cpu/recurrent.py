@@ -16,6 +16,7 @@ from vllm.v1.attention.backend import (
     AttentionMetadataBuilder,
     CommonAttentionMetadata,
 )
+from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadataBuilder
 from vllm.v1.attention.backends.utils import mamba_get_block_table_tensor
 
 from vllm_plugin_zero.cpu.kernels.recurrent import (
@@ -28,32 +29,48 @@ from vllm_plugin_zero.cpu.kernels.recurrent import (
 
 @dataclass
 class RecurrentMetadata:
-    """With the names that vLLM's metadata for gated delta layers has."""
+    """With the names that vLLM's metadata for short convolutions has."""
 
-    non_spec_query_start_loc: torch.Tensor
+    query_start_loc_d: torch.Tensor
     seq_lens: torch.Tensor
-    non_spec_state_indices_tensor: torch.Tensor
+    state_indices_tensor_d: torch.Tensor
+    num_accepted_tokens: torch.Tensor | None
 
 
-class CpuRecurrentMetadataBuilder(AttentionMetadataBuilder):
+class CpuRecurrentMetadataBuilder(GDNAttentionMetadataBuilder):
+    """vLLM passes the accepted counts only to builders of its own classes."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+        AttentionMetadataBuilder.__init__(self, *args, **kwargs)
 
     def build(
         self,
         common_prefix_len: int,
         common_attn_metadata: CommonAttentionMetadata,
+        num_accepted_tokens: torch.Tensor | None = None,
+        num_decode_draft_tokens_cpu: torch.Tensor | None = None,
         fast_build: bool = False,
     ) -> RecurrentMetadata:
-        common, caches = (
-            common_attn_metadata,
-            self.vllm_config.cache_config.enable_prefix_caching,
-        )
+        common, config = common_attn_metadata, self.vllm_config
+        drafts = config.num_speculative_tokens
         table = mamba_get_block_table_tensor(
-            common.block_table_tensor, common.seq_lens, self.kv_cache_spec, caches, 0
+            common.block_table_tensor,
+            common.seq_lens,
+            self.kv_cache_spec,
+            config.cache_config.enable_prefix_caching,
+            drafts,
         )
-        blocks = table[:, 0].contiguous()
-        return RecurrentMetadata(common.query_start_loc, common.seq_lens, blocks)
+        if num_decode_draft_tokens_cpu is not None:  # It is -1 for a prefill.
+            num_accepted_tokens = num_accepted_tokens * (num_decode_draft_tokens_cpu >= 0)
+        blocks = table[:, : drafts + 1].contiguous()
+        return RecurrentMetadata(
+            common.query_start_loc, common.seq_lens, blocks, num_accepted_tokens
+        )
+
+    def build_for_cudagraph_capture(
+        self, common_attn_metadata: CommonAttentionMetadata
+    ) -> RecurrentMetadata:
+        return self.build(0, common_attn_metadata)
 
 
 class CpuRecurrentBackend(AttentionBackend):
@@ -73,10 +90,9 @@ class CpuRecurrentBackend(AttentionBackend):
 def _states(layer: Any) -> tuple[Sequences, torch.Tensor]:
     """The batch, and the layer's convolution state."""
     metadata, state = get_forward_context().attn_metadata[layer.prefix], layer.kv_cache[0]
+    blocks, accepted = metadata.state_indices_tensor_d, metadata.num_accepted_tokens
     sequences = Sequences(
-        metadata.non_spec_query_start_loc,
-        metadata.seq_lens,
-        metadata.non_spec_state_indices_tensor,
+        metadata.query_start_loc_d, metadata.seq_lens, blocks, blocks.shape[1], accepted
     )
     return sequences, state.transpose(1, 2) if is_conv_state_dim_first() else state
 

@@ -58,11 +58,10 @@ def check(config: "VllmConfig") -> None:
     leave_out = "Leave that option out."
     checks = [
         (
-            recurrent and not has_known_recurrence(model),
+            recurrent and not has_known_recurrence(model, mamba2=False),
             f"{name}, which has state-space layers,",
             _ELSEWHERE,
         ),
-        (recurrent and speculation, "speculation on a hybrid model", leave_out),
         (model.is_encoder_decoder, f"{name}, an encoder-decoder model,", _ELSEWHERE),
         (model.use_mla, f"{name}, which has MLA attention,", _ELSEWHERE),
         (model.uses_alibi, f"{name}, which has ALiBi attention,", _ELSEWHERE),

@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
@@ -20,10 +21,10 @@ from vllm_plugin_zero.executor import (
 )
 from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Results
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.executor.recordings import Recordings
+from vllm_plugin_zero.executor.recordings import Recordings, sizes_by_drafts
 from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.attention import attention_blocker
-from vllm_plugin_zero.stages.drafters.choice import drafter_blocker, make_drafter
+from vllm_plugin_zero.stages.drafters.registry import draft_counts, drafter_class
 from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
 
 # The logits processors that a stage serves.
@@ -41,13 +42,9 @@ def model_blocker(runner: GPUModelRunner) -> str | None:
             for processor in runner.sampler.logits_processors
         ),
         "pruned video tokens": getattr(runner.model_state, "mm_pruner", None),
-        "multimodal drafter": getattr(runner.speculator, "supports_mm_inputs", False),
     }
-    return (
-        first_reason(checks)
-        or attention_blocker(runner.attn_groups, runner.num_speculative_steps)
-        or drafter_blocker(runner)
-    )
+    groups = [*runner.attn_groups, *getattr(runner.speculator, "attn_groups", ())]
+    return first_reason(checks) or attention_blocker(groups)
 
 
 def make_executor(
@@ -57,10 +54,14 @@ def make_executor(
     switches = engine_switches(config)
     sizes = batch_sizes(config)
     workspace = _workspace(runner, device, sizes[-1], switches.max_rounds)
-    pipeline = Pipeline(runner, workspace, make_drafter(runner, workspace))
+    drafter = None
+    if name := drafter_class(config):
+        drafter = resolve_obj_by_qualname(name)(runner, workspace)
+    pipeline = Pipeline(runner, workspace, drafter)
     recorded = not config.model_config.enforce_eager
+    by_drafts = sizes_by_drafts(sizes, draft_counts(config), device.records_on_demand)
     recordings = Recordings(
-        pipeline.round, sizes, partial(supersets, config), COMMON_OPTIONS, recorded
+        pipeline.round, by_drafts, partial(supersets, config), COMMON_OPTIONS, recorded
     )
     return pipeline, ZeroOverheadExecutor(
         pipeline.round, recordings, config.max_concurrent_batches, not switches.no_thread

@@ -4,7 +4,6 @@ import numpy as np
 
 from vllm_plugin_zero.engine.pacing import RoundTimes
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
-from vllm_plugin_zero.executor.shapes import draft_counts
 
 # Acceptance is averaged over about this many rounds.
 _MEMORY_ROUNDS = 24
@@ -19,8 +18,9 @@ _PROBE_BURSTS = 2
 class DraftTuner:
     """Picks the length with the most expected tokens per measured second."""
 
-    def __init__(self, num_drafts: int, times: RoundTimes) -> None:
-        self.choices = draft_counts(num_drafts)
+    def __init__(self, choices: list[int], times: RoundTimes) -> None:
+        """`choices` are in descending order."""
+        self.choices, num_drafts = choices, choices[0]
         self._times = times
         # For each position: how often it was reached, and then accepted.
         self._reached = np.ones(num_drafts)

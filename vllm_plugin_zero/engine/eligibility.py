@@ -7,10 +7,17 @@ from vllm.config import VllmConfig
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.setup import has_known_recurrence, has_our_scheduler
+from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.options import unlisted_option
 
-_METHODS = "ngram", "ngram_gpu", "suffix", "draft_model", "eagle", "eagle3", "mtp"
+# They need nothing from inside a decode step, and read a request's tokens and blocks
+# from the scheduler's own counts.
+_CONNECTORS = (
+    *("NixlConnector", "NixlPullConnector", "OffloadingConnector"),
+    *("ExampleConnector", "DecodeBenchConnector"),
+)
+_VERIFIERS = "standard", "block"
 
 
 def first_reason(checks: Mapping[str, object]) -> str | None:
@@ -28,6 +35,8 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
     """For the model, and for options of which only some values can burst."""
     model, speculation = config.model_config, config.speculative_config
     method = speculation and speculation.method
+    verifier = speculation and speculation.rejection_sample_method
+    connector = config.kv_transfer_config and config.kv_transfer_config.kv_connector
     recurrent = model.is_hybrid or model.is_attention_free
     return first_reason(
         {
@@ -40,12 +49,25 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
             "--data-parallel-size with experts": (
                 config.parallel_config.data_parallel_size > 1 and model.is_moe
             ),
-            "--speculative-config with a hybrid model": recurrent and speculation,
-            f"--speculative-config.method {method}": method and method not in _METHODS,
+            f"--speculative-config.method {method}": method and not drafter_class(config),
+            f"--speculative-config.rejection_sample_method {verifier}": (
+                verifier and verifier not in _VERIFIERS
+            ),
+            f"--kv-transfer-config.kv_connector {connector}": (
+                connector and connector not in _CONNECTORS
+            ),
+            # Block drafters have this set too, and pay no attention to it.
+            "--speculative-config.parallel_drafting": (
+                speculation
+                and speculation.parallel_drafting
+                and method not in ("dflash", "dspark")
+            ),
             "--speculative-config.enforce_eager": (
                 speculation and speculation.enforce_eager and not model.enforce_eager
             ),
             "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+            # Rounds sum a logprob's terms in another order than stock steps.
+            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
             "no batch size to record": not batch_sizes(config),
         }
     )

@@ -25,23 +25,27 @@ def reserve_rounds(
     queued = scheduler.vllm_config.max_concurrent_batches - 1
     headroom = queued * (scheduler.num_spec_tokens + 1)
 
-    for cache in coordinator.single_type_managers:
-        if isinstance(cache, MambaManager):
-            # It gives a request one new block in a step, and only when that is due.
-            size = cache.block_size
-            rounds = min(rounds, *(size - n % size for n in cached.num_computed_tokens))
+    recurrent = [
+        c for c in coordinator.single_type_managers if isinstance(c, MambaManager)
+    ]
+    attending = [c for c in coordinator.single_type_managers if c not in recurrent]
+    # A recurrent state's cache gives a request only one new block at a time.
+    rounds = min([rounds, *(max(cache.block_size // width, 1) for cache in recurrent)])
 
-    def lengths(rounds: int) -> list[int]:
-        ahead = rounds * width + scheduler.num_lookahead_tokens + headroom * (rounds > 1)
-        limit = scheduler.max_model_len
+    def lengths(rounds: int, beyond: int = 0) -> list[int]:
+        ahead, limit = rounds * width + beyond, scheduler.max_model_len
         return [min(computed + ahead, limit) for computed in cached.num_computed_tokens]
 
+    def with_lookahead(rounds: int) -> list[int]:
+        return lengths(rounds, scheduler.num_lookahead_tokens + headroom * (rounds > 1))
+
     def missing_blocks(rounds: int) -> int:
+        needs = [(cache, with_lookahead(rounds), 0) for cache in attending]
+        needs += [(c, lengths(rounds), c.num_speculative_blocks) for c in recurrent]
         return sum(
-            max(cdiv(length, cache.block_size) - len(cache.req_to_blocks[request_id]), 0)
-            for request_id, length in zip(cached.req_ids, lengths(rounds), strict=True)
-            for cache in coordinator.single_type_managers
-            if not isinstance(cache, MambaManager)
+            max(cdiv(length, cache.block_size) + more - len(cache.req_to_blocks[name]), 0)
+            for cache, tokens, more in needs
+            for name, length in zip(cached.req_ids, tokens, strict=True)
         )
 
     free = scheduler.kv_cache_manager.block_pool.get_num_free_blocks()
@@ -49,8 +53,8 @@ def reserve_rounds(
         return rounds
     if missing > free:
         rounds = bisect_right(range(1, rounds), free, key=missing_blocks)
-    for index, length in enumerate(lengths(rounds) if rounds else ()):
-        scored = min(cached.num_computed_tokens[index] + rounds * width, length)
+    pairs = zip(with_lookahead(rounds), lengths(rounds), strict=True) if rounds else ()
+    for index, (length, scored) in enumerate(pairs):
         added = coordinator.allocate_new_blocks(cached.req_ids[index], length, scored)
         if any(added):
             granted = cached.new_block_ids[index] or [[]] * len(added)

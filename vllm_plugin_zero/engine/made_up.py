@@ -9,12 +9,14 @@ import numpy as np
 from vllm import PoolingParams, SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
+from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.extensible_kv_cache import (
     ensure_kv_cache_blocks,
     num_committable_kv_blocks,
 )
 
-from vllm_plugin_zero.engine.messages import StepPlan, set_plan
+from vllm_plugin_zero.engine.messages import BurstOutput, StepPlan, set_plan
 from vllm_plugin_zero.stages.base import Trial
 from vllm_plugin_zero.upstream.runner import BaseRunner
 
@@ -78,6 +80,9 @@ class MadeUpRequest:
     tokens: list[int] = field(default_factory=list)
     # For each token, if the request asks for logprobs: their values by token id.
     logprobs: list[dict[int, float]] = field(default_factory=list)
+    # If the engine returns them: each token's mask, and each decode step's first experts.
+    masks: list[list[int]] = field(default_factory=list)
+    experts: list[np.ndarray] = field(default_factory=list)
 
 
 class MadeUpBatch:
@@ -90,6 +95,9 @@ class MadeUpBatch:
         )
         groups = runner.kv_cache_config.kv_cache_groups
         self._blocks_by_group = [cdiv(length, group.block_size) for group in groups]
+        for index, group in enumerate(groups):
+            if issubclass(group.manager_cls, MambaManager):  # A state for each draft.
+                self._blocks_by_group[index] += runner.num_speculative_steps
 
     @property
     def capacity(self) -> int:
@@ -161,12 +169,22 @@ class MadeUpBatch:
     def _take_blocks(self, ids: Iterator[int]) -> tuple[list[int], ...]:
         return tuple([*islice(ids, blocks)] for blocks in self._blocks_by_group)
 
+    def _first_experts(self, output: ModelRunnerOutput, index: int) -> np.ndarray:
+        if isinstance(output, BurstOutput) and output.routed_experts is not None:
+            return output.routed_experts[sum(map(len, output.sampled_token_ids[:index]))]
+        return self._runner.routed_experts(index + 1)[index].cpu().numpy()
+
     def _run(self, step: SchedulerOutput, requests: Sequence[MadeUpRequest]) -> None:
         self._runner.execute_model(step)
         output = self._runner.sample_tokens(self._masks(requests)).get_output()
         for request in requests:
             index = output.req_ids.index(request.request_id)
             request.tokens += (tokens := output.sampled_token_ids[index])
+            if output.sampling_masks is not None:
+                masks = output.sampling_masks.slice_request(index, len(tokens))
+                request.masks += masks.to_nested_list()
+            if self._runner.aux_output_connector and not step.scheduled_new_reqs:
+                request.experts.append(self._first_experts(output, index))
             if request.params.num_logprobs is not None:
                 ids, values = output.logprobs.slice_request(index, len(tokens))[:2]
                 # A row is as wide as the batch's widest, and the rest is padding.

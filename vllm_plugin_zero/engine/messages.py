@@ -72,3 +72,5 @@ class BurstOutput(NotedOutput):
     rounds_run: int = 0
     timing: BurstTiming = field(default_factory=BurstTiming)
     log: np.ndarray | None = None  # As in BurstResult.
+    # As there too, but only if vLLM has not taken them, as during the self-check.
+    routed_experts: np.ndarray | None = None

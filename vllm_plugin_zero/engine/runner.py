@@ -197,13 +197,22 @@ class ZeroModelRunner(BaseRunner):
         if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
             self._report_drafts()  # Some may not be in this burst.
         self.apply_schedule(step)
+        self.kv_connector.pre_forward(step)
         request_ids = list(step.num_scheduled_tokens)
         burst = executor.launch(request_ids, plan.rounds, plan.drafts)
         if burst.shape in executor.recordings.failed:
             self._declined = dict.fromkeys(request_ids, "recording failed")
         if self.speculator is not None:
             self._drafted = request_ids, plan.drafts
-        return PendingBurstOutput(request_ids, burst)
+        pending = PendingBurstOutput(request_ids, burst)
+        if self.aux_output_connector is not None:
+            pending.experts = self.await_routed_experts(step)
+        if step.kv_connector_metadata is not None:
+            executor.fence()  # A connector orders its copies after what is launched now.
+            self.kv_connector.finish_forward()
+            pending.take_transfers = self.kv_connector.transfer_results_taker()
+            pending.transfers = self.kv_connector.post_forward(step.finished_req_ids)
+        return pending
 
     def _with_notes(self, output: Any, patience: float = 0) -> Any:
         finished = self._preparations.take_finished(patience)

@@ -33,6 +33,7 @@ from vllm_plugin_zero.engine.pacing import (
 from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
 from vllm_plugin_zero.stages import matchers
+from vllm_plugin_zero.stages.drafters.registry import draft_counts
 from vllm_plugin_zero.stages.matchers import Reasoning
 
 # A GPU prefills this many tokens in about the time of a round.
@@ -73,10 +74,13 @@ class ZeroScheduler(PrefillPacingScheduler):
         if hides_host(self.vllm_config):
             self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
         self._held_tokens = 0  # Of the prefill that the current step holds back.
-        self.tuner = DraftTuner(self.num_spec_tokens, self._round_times)
-        if self.parallel_config.distributed_executor_backend == "external_launcher":
-            # Each rank has its own scheduler there, so no clock may decide.
-            self.tuner.choices = [self.num_spec_tokens]
+        self.tuner = DraftTuner(draft_counts(self.vllm_config), self._round_times)
+        # Each rank has its own scheduler there, so no clock may decide.
+        launched = (
+            self.parallel_config.distributed_executor_backend == "external_launcher"
+        )
+        if launched or self.dynamic_sd_lookup:
+            del self.tuner.choices[1:]
         self.blocker = config_blocker(self.vllm_config)
         self._max_rows = max(batch_sizes(self.vllm_config), default=0)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
@@ -93,7 +97,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         super().add_request(request)
         if self.blocker or request.request_id not in self.requests:
             return
-        if reason := self._request_blocker(request):
+        if reason := self._request_blocker(request, self.vllm_config):
             self._stock_only[request.request_id] = reason
         if request.sampling_params.sampling_type == SamplingType.RANDOM_SEED:
             self._seeded.add(request.request_id)
@@ -178,11 +182,13 @@ class ZeroScheduler(PrefillPacingScheduler):
 
     def _timed_limits(self, batch_size: int) -> tuple[dict[str, int], int]:
         """Bounds on a burst's rounds, and the drafts that each round verifies."""
-        drafts = self.num_spec_tokens
+        by_size = self.dynamic_sd_lookup  # The user's own choice.
+        drafts = by_size[batch_size] if by_size else self.num_spec_tokens
         if not self._worker_bursts:
             return {"first measurement": 1}, drafts
         # Which tokens a seed yields depends on the drafts, so they must not vary.
-        if drafts and not any(r.request_id in self._seeded for r in self.running):
+        seeded = drafts and any(r.request_id in self._seeded for r in self.running)
+        if drafts and not (by_size or seeded):
             drafts = self.tuner.choose(batch_size)
         host = None
         if self.overlap:
@@ -192,8 +198,11 @@ class ZeroScheduler(PrefillPacingScheduler):
         seconds = self._round_times.estimate(batch_size, drafts)
         return round_limits(self.switches, seconds, host), drafts
 
+    def complete_step(self, step: SchedulerOutput) -> None:
+        set_plan(step, self._plan(step))
+
     def advance_requests(self, step: SchedulerOutput) -> None:
-        set_plan(step, plan := self._plan(step))
+        plan = get_plan(step)
         for request in step.scheduled_new_reqs:
             if request.req_id in self._reasoning:
                 plan.reasoning[request.req_id] = self._reasoning[request.req_id]
@@ -220,6 +229,8 @@ class ZeroScheduler(PrefillPacingScheduler):
             return StepPlan(prefill=True)
         if self.blocker is not None:
             return StepPlan(fallback=self.blocker)
+        if step.has_sync_kv_loads:
+            return StepPlan(fallback="KV load within the step")
         if not self._preparing.isdisjoint(scheduled):
             return StepPlan()  # No burst has come back, so the worker may never report.
         for request_id, reason in self._stock_only.items():
@@ -230,7 +241,10 @@ class ZeroScheduler(PrefillPacingScheduler):
 
         limits, drafts = self._timed_limits(len(requests))
         width, step_tokens = drafts + 1, self.scheduler_config.max_num_batched_tokens
-        # vLLM sizes sliding-window caches for this many tokens in each step.
+        # vLLM sizes sliding-window caches for this many tokens of a request in each
+        # step, and its buffer of routed experts for this many of the whole batch.
+        if self.aux_output_connector is not None:
+            step_tokens //= len(requests)
         limits["--max-num-batched-tokens"] = max(step_tokens // width, 1)
         if self.num_spec_tokens:
             # A round scores K+1 tokens for every request, so stop bursting before any

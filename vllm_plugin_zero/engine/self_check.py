@@ -7,6 +7,7 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any
 
+import numpy as np
 import torch
 from vllm import SamplingParams
 
@@ -14,9 +15,9 @@ from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.made_up import MadeUpBatch, MadeUpRequest
 from vllm_plugin_zero.engine.messages import StepPlan
 from vllm_plugin_zero.executor.recordings import Ranks
-from vllm_plugin_zero.executor.shapes import draft_counts
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.base import Trial
+from vllm_plugin_zero.stages.drafters.registry import draft_counts
 from vllm_plugin_zero.upstream.runner import BaseRunner
 
 # These stages' trials make the first batch. After each of its bursts the last request
@@ -35,15 +36,19 @@ class SelfCheckError(RuntimeError):
 
 def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) -> None:
     """`trials` has a request for each stage, by its name."""
-    start, drafts = time.perf_counter(), runner.num_speculative_steps
-    lengths = chain(draft_counts(drafts), repeat(0))
+    start, counts = time.perf_counter(), draft_counts(runner.vllm_config)
+    lengths = chain(counts, repeat(counts[-1]))
     plans = [StepPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
     first = {name: trials[name] for name in _FIRST_BATCH}
     others = {name: trial for name, trial in trials.items() if name not in first}
-    unchecked = [
-        *_check_all(runner, first, plans, ranks),
-        *_check_all(runner, others, [StepPlan(2, drafts // 2)], ranks),
-    ]
+    runner.kv_connector.set_disabled(True)
+    try:
+        unchecked = [
+            *_check_all(runner, first, plans, ranks),
+            *_check_all(runner, others, [StepPlan(2, counts[len(counts) // 2])], ranks),
+        ]
+    finally:
+        runner.kv_connector.set_disabled(False)
     if unchecked:
         logger.warning(
             "The engine's limits leave no room for the start-up self-check of: %s",
@@ -139,6 +144,16 @@ def _compare(
         where = f"with the {our.request_id} stage, a round"
         if len(our.tokens) < 2:
             raise SelfCheckError(f"{where} gave no token")
+        for token, mask in zip(our.tokens, our.masks, strict=False):
+            if our.params.top_k == 1 and mask != [token]:
+                raise SelfCheckError(
+                    f"{where} gave token {token} the sampling mask {mask}"
+                )
+        # Near-ties reorder some experts, but a row from elsewhere shares few.
+        if our.experts and our.tokens[0] == theirs.tokens[0]:
+            shared = np.mean(np.sort(our.experts[0]) == np.sort(theirs.experts[0]))
+            if shared < 0.25:
+                raise SelfCheckError(f"{where} returned other experts than a stock step")
         for at, (token, expected) in enumerate(
             zip(our.tokens, theirs.tokens, strict=True)
         ):

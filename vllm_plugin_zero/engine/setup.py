@@ -56,6 +56,9 @@ def has_our_scheduler(config: "VllmConfig") -> bool:
     return issubclass(config.scheduler_config.get_scheduler_cls(), ours)
 
 
-def has_known_recurrence(model: "ModelConfig") -> bool:
-    """Whether its recurrent layers are short convolutions or Qwen's gated delta rule."""
-    return model.hf_text_config.model_type.startswith(("lfm2", "qwen3_5", "qwen3_next"))
+def has_known_recurrence(model: "ModelConfig", mamba2: bool = True) -> bool:
+    """Whether it has short convolutions, Qwen's gated delta rule or Mamba-2 layers."""
+    kinds: tuple[str, ...] = "lfm2", "qwen3_5", "qwen3_next"
+    if mamba2:
+        kinds += "mamba2", "nemotron_h", "granitemoehybrid", "falcon_h1"
+    return model.hf_text_config.model_type.startswith(kinds)

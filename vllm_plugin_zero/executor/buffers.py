@@ -108,7 +108,7 @@ class Verdict(NamedTuple):
 
     token_ids: torch.Tensor  # [batch, stride]: the accepted drafts, then one sampled.
     stride: int
-    lens: torch.Tensor  # [batch]
+    lens: torch.Tensor  # [batch]. The commit cuts them at a stop.
 
 
 class Logits(NamedTuple):

@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +24,13 @@ class BurstResult:
     log: np.ndarray | None = None
     # If a query asked: ids, values and ranks of all returned tokens, query by query.
     logprobs: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
+    # If the engine returns them, for the same tokens.
+    routed_experts: np.ndarray | None = None
+    sampling_masks: Any = None  # vLLM's `SamplingMaskLists`.
+
+    def starts(self) -> list[int]:
+        """Where each query's tokens begin among all, and where the last one's end."""
+        return [*accumulate((len(update.tokens) for update in self.updates), initial=0)]
 
     def by_token(self, output: np.ndarray) -> np.ndarray:
         """From [queries, most tokens, ...], a copy of the returned tokens' entries."""

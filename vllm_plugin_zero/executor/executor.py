@@ -54,7 +54,7 @@ class ZeroOverheadExecutor:
         """Queue up to `rounds` rounds for these requests, and one copy of the results."""
         infos = [self.queries[request_id] for request_id in request_ids]
         options = frozenset[str]().union(*(info.query.options for info in infos))
-        asked = [stage for stage in self.round.stages if stage.name in options]
+        asked = [s for s in self.round.stages if s.name in options or not s.optional]
         guides = [stage for stage in asked if isinstance(stage, GuidingStage)]
         shape = self.recordings.find(len(infos), drafts, options)
         recording = self.recordings.by_shape[shape]

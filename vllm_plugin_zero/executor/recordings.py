@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from vllm_plugin_zero.executor.device import Graph, Replay
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.shapes import RoundShape, draft_counts, sparse
+from vllm_plugin_zero.executor.shapes import RoundShape, sparse
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
 from vllm_plugin_zero.log import logger
@@ -47,13 +47,11 @@ class Recording(NamedTuple):
 
 
 def sizes_by_drafts(
-    batch_sizes: Sequence[int], num_drafts: int, on_demand: bool
+    batch_sizes: Sequence[int], draft_counts: Sequence[int], on_demand: bool
 ) -> dict[int, Sequence[int]]:
     """Where each recording costs start-up time, shorter speculation gets fewer sizes."""
-    return {
-        drafts: batch_sizes if on_demand or drafts == num_drafts else sparse(batch_sizes)
-        for drafts in draft_counts(num_drafts)
-    }
+    fewer = batch_sizes if on_demand else sparse(batch_sizes)
+    return dict.fromkeys(draft_counts, fewer) | {max(draft_counts): batch_sizes}
 
 
 def start_up_shapes(
@@ -70,7 +68,7 @@ class Recordings:
     def __init__(
         self,
         round: Round,
-        batch_sizes: Sequence[int],
+        sizes: dict[int, Sequence[int]],
         supersets: Supersets,
         common_options: Sequence[frozenset[str]],
         enabled: bool,
@@ -78,11 +76,7 @@ class Recordings:
         """Unless `enabled`, a replay launches the round's kernels one by one."""
         self._round, self._device, self._enabled = round, round.workspace.device, enabled
         self._supersets, self._common_options = supersets, common_options
-        self._sizes = sizes_by_drafts(
-            batch_sizes,
-            round.workspace.requests.num_drafts,
-            self._device.records_on_demand,
-        )
+        self._sizes = sizes  # By the number of drafts.
         self.by_shape: dict[RoundShape, Recording] = {}
         # These run unrecorded, since the scheduler has counted on their burst.
         self.failed: set[RoundShape] = set()

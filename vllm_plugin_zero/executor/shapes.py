@@ -19,11 +19,6 @@ class RoundShape(NamedTuple):
         return self.batch_size * self.width
 
 
-def draft_counts(num_drafts: int) -> list[int]:
-    """The speculation lengths to choose from: all, half and none."""
-    return sorted({num_drafts, num_drafts // 2, 0}, reverse=True)
-
-
 def sparse(sizes: Sequence[int]) -> list[int]:
     """Few of the ascending `sizes`, such that padding adds at most a half."""
     kept = [sizes[-1]]

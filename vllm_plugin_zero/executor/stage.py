@@ -78,7 +78,8 @@ class Stage:
     kinds: ClassVar[tuple[SpecStepKind, ...]] = (SpecStepKind.SCORE_DECODE,)
     # Whether it is left out of a round in which no request asks for it.
     optional: ClassVar[bool] = False
-    # [batch, ...]: copied to the host after each burst in which a request asked.
+    # [batch, ...]: copied to the host after each burst in which a request asked. All
+    # ask for a stage that is not optional.
     output: torch.Tensor | None = None
 
     def plan(self, shape: RoundShape) -> None:

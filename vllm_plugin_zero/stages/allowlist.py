@@ -4,10 +4,12 @@ from functools import cache
 from typing import Any
 
 import msgspec
+from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.pipeline import STAGES
+from vllm_plugin_zero.stages.rollout_outputs import MAX_MASK
 from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.names import DERIVED_FIELDS
 
@@ -21,16 +23,19 @@ OUTSIDE_ROUNDS = (
     *("repetition_detection", "skip_reading_prefix_cache"),
     # A prefill's.
     *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
-    # These take effect only in an engine that never bursts.
-    *("watermarking", "routed_experts_prompt_start"),
+    "routed_experts_prompt_start",
+    # It takes effect only in an engine that never bursts.
+    "watermarking",
 )
 
 
-def request_blocker(request: Request) -> str | None:
+def request_blocker(request: Request, config: VllmConfig) -> str | None:
     """Why the steps that this request takes part in must be stock steps."""
     params = request.sampling_params
     if request.resumable:
         return "streaming input"
+    if config.model_config.return_sampling_mask and params.top_k > MAX_MASK:
+        return f"sampling mask with top_k above {MAX_MASK}"
     for name, default in unclaimed_fields(params.__class__).items():
         value = getattr(params, name)
         if type(value) is not type(default) or value != default:

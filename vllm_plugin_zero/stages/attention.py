@@ -10,19 +10,30 @@ from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_plugin_zero.stages.base import Runner
+from vllm_plugin_zero.upstream.attention import rebuild_mla_decode
 
-# Builders whose metadata follows the input buffers. vLLM's own flag for that speaks
-# only of a drafter's one-token passes, and subclasses inherit it whatever they add.
-_ANY_WIDTH = {
+# The builders whose metadata can follow the input buffers, by exact name: a subclass may
+# add anything. These have a method for it, and a flag that says whether it applies.
+_UPDATED = {
     "CpuMetadataBuilder",
     "FlashAttentionMetadataBuilder",
+    "FlashInferMetadataBuilder",
     "TritonAttentionMetadataBuilder",
 }
-_ONE_TOKEN = {"FlashInferMetadataBuilder"}
-# Of recurrent layers, without speculation. `recurrent_state.py` refreshes their metadata.
+# Their metadata for decoding holds nothing but views of those buffers.
+_VIEWS = {
+    "CutlassMLAMetadataBuilder",
+    "FlashInferMLAMetadataBuilder",
+    "TokenspeedMLAMetadataBuilder",
+    "TritonMLAMetadataBuilder",
+}
+# These plan their tiles on the device, from the lengths.
+_REBUILT = {"FlashAttnMLAMetadataBuilder", "FlashMLAMetadataBuilder"}
+# `recurrent_state.py` refreshes these.
 _RECURRENT = {
     "CpuRecurrentMetadataBuilder",
     "GDNAttentionMetadataBuilder",
+    "Mamba2AttentionMetadataBuilder",
     "ShortConvAttentionMetadataBuilder",
 }
 
@@ -37,15 +48,33 @@ def _builder(group: AttentionGroup) -> AttentionMetadataBuilder:
     return getattr(builder, "causal_builder", builder)
 
 
-def attention_blocker(groups: list[list[AttentionGroup]], drafts: int) -> str | None:
-    known = _ANY_WIDTH if drafts else _ANY_WIDTH | _ONE_TOKEN
+def attention_blocker(groups: list[list[AttentionGroup]]) -> str | None:
     for group in each_group(groups):
-        builder = _builder(group)
-        name = type(builder).__name__
-        follows = name in known and builder.supports_draft_decode_metadata_update
-        if not follows and (drafts or name not in _RECURRENT):
+        name = type(builder := _builder(group)).__name__
+        updated = name in _UPDATED and builder.supports_draft_decode_metadata_update
+        if not updated and name not in _VIEWS | _REBUILT | _RECURRENT:
             return f"attention backend {group.backend.get_name()}"
     return None
+
+
+def only_decodes(state: AttentionState) -> AttentionState:
+    """Some backends take several tokens for a prefill, which they plan on the host."""
+    for metadata in state.attn_metadata.values():
+        if getattr(metadata, "num_prefills", 0):
+            raise RuntimeError(f"{type(metadata).__name__} takes drafts for a prefill")
+    return state
+
+
+def update_metadata(
+    groups: list[list[AttentionGroup]], state: AttentionState, width: int
+) -> None:
+    """Follow the sequence lengths in the input buffers."""
+    for group in each_group(groups):
+        builder, metadata = _builder(group), state.attn_metadata[group.layer_names[0]]
+        if (name := type(builder).__name__) in _UPDATED:
+            builder.update_draft_decode_metadata(metadata)
+        elif name in _REBUILT:
+            rebuild_mla_decode(builder, metadata, width)
 
 
 def map_block_tables(
@@ -78,7 +107,7 @@ class StaticAttention:
         runner = self._runner
         if (rows, width) in self._states:
             return
-        self._states[rows, width] = prepare_inputs_to_capture(
+        state = prepare_inputs_to_capture(
             rows,
             rows * width,
             runner.model_state,
@@ -90,6 +119,10 @@ class StaticAttention:
             max_query_len=width,
             slot_mappings_buffer=self._slot_mappings,
         )
+        self._states[rows, width] = only_decodes(state)
+
+    def planned(self, rows: int, width: int) -> AttentionState:
+        return self._states[rows, width]
 
     def refresh(
         self, live_rows: torch.Tensor, positions: torch.Tensor, width: int
@@ -104,8 +137,5 @@ class StaticAttention:
             rows * width,
             out=self._slot_mappings[:, : rows * width],
         )
-        for group in each_group(self._groups):
-            if type(builder := _builder(group)).__name__ not in _RECURRENT:
-                metadata = state.attn_metadata[group.layer_names[0]]
-                builder.update_draft_decode_metadata(metadata)
+        update_metadata(self._groups, state, width)
         return state

@@ -27,7 +27,8 @@ from vllm_plugin_zero.stages.min_p import MinP
 from vllm_plugin_zero.stages.mrope import MRope
 from vllm_plugin_zero.stages.penalties import Penalties
 from vllm_plugin_zero.stages.prepare import Prepare
-from vllm_plugin_zero.stages.recurrent_state import RecurrentState
+from vllm_plugin_zero.stages.recurrent_state import KeptState, RecurrentState
+from vllm_plugin_zero.stages.rollout_outputs import RoutedExperts, SamplingMasks
 from vllm_plugin_zero.stages.sample import Sample
 from vllm_plugin_zero.stages.temperature import Temperature
 from vllm_plugin_zero.stages.thinking_budget import ThinkingBudget
@@ -48,7 +49,7 @@ SCORING: Stages = (
 FINISHING: Stages = (
     *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
     *(Temperature, MinP, Truncation, Sample),
-    *(Logprobs, LogprobTokenIds, Commit),
+    *(Logprobs, LogprobTokenIds, RoutedExperts, SamplingMasks, Commit, KeptState),
 )
 STAGES: Stages = (*SCORING, *FINISHING)
 

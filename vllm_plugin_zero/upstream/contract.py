@@ -71,7 +71,7 @@ def _features(config: "VllmConfig") -> dict[str, object]:
     return {
         "any model": True,
         "M-RoPE": model.uses_mrope,
-        "hybrid models": model.is_hybrid,
+        "hybrid models": model.is_hybrid or model.is_attention_free,
         "experts": model.is_moe,
         "LoRA": config.lora_config,
         "sleep mode": model.enable_sleep_mode,
@@ -80,6 +80,11 @@ def _features(config: "VllmConfig") -> dict[str, object]:
         "ngram drafts": method.startswith("ngram"),
         "suffix drafts": method == "suffix",
         "draft models": method and not method.startswith(("ngram", "suffix")),
+        "block drafts": method in ("dflash", "dspark"),
+        "multi-module MTP": speculation and speculation.use_multi_module_mtp(),
+        "MLA": model.use_mla,
+        "routed experts": config.aux_output_config.enable_return_routed_experts,
+        "sampling masks": model.return_sampling_mask,
     }
 
 

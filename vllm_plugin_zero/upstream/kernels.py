@@ -25,7 +25,8 @@ _SAMPLE = "worker.gpu.sample"
 _SPEC = "worker.gpu.spec_decode"
 _HEADS = f"{_SPEC}.target_dependent_ar.speculator"
 _MAMBA = "worker.mamba_utils"
-_BLOCK = "BLOCK_SIZE"
+_MODULES = f"{_SPEC}.multi_module_mtp.speculator"
+_BLOCK, _TILES = "BLOCK_SIZE", "BLOCK_SIZE_Q BLOCK_SIZE_H"
 
 # By the feature that needs them, as contract.toml names it, and then by stand-in.
 BY_FEATURE: dict[str, dict[str, Original]] = {
@@ -109,7 +110,7 @@ BY_FEATURE: dict[str, dict[str, Original]] = {
             f"{_SPEC}.rejection_sampler_utils.rejection_sample",
             ignored="expanded_idx_mapping expanded_local_pos skip_masked_vocab_blocks "
             "fly_entropy_threshold fly_entropy_top_k",
-            declined="synthetic_conditional_rates use_fp64 use_block_verification "
+            declined="synthetic_conditional_rates use_fp64 "
             "fly_window_size contexts watermarking watermarking_skip_mask watermark_key",
             added={"draft_temperature": None},
         ),
@@ -148,30 +149,49 @@ BY_FEATURE: dict[str, dict[str, Original]] = {
         ),
         "finish_head_pass": Original(f"{_HEADS}._update_draft_inputs_kernel", _BLOCK),
     },
+    "block drafts": {
+        "prepare_block_pass": Original(
+            f"{_SPEC}.dflash.speculator._prepare_dflash_inputs_kernel",
+            "block_stride cp_rank PAD_SLOT_ID CP_SIZE CP_INTERLEAVE BLOCK_SIZE "
+            "NUM_PAD_PROGRAMS",
+        ),
+    },
+    "multi-module MTP": {
+        "prepare_module_tokens": Original(
+            f"{_MODULES}._prepare_input_buffers_kernel", _BLOCK
+        ),
+        "prepare_module_states": Original(
+            f"{_MODULES}._prepare_input_hidden_states_and_embeddings_kernel", _TILES
+        ),
+        "void_trailing_slots": Original(
+            f"{_MODULES}._pad_trailing_draft_slots_kernel", _BLOCK
+        ),
+        "cache_module_inputs": Original(f"{_MODULES}._cache_inputs_kernel", _BLOCK),
+        "shift_tokens": Original(f"{_MODULES}._shift_input_ids_kernel", _BLOCK),
+        "shift_embeddings": Original(f"{_MODULES}._shift_input_embeds_kernel", _TILES),
+    },
     "hybrid models": {
         "find_columns": Original(
-            f"{_MAMBA}.preprocess_mamba_align_fused_kernel",
-            "num_accepted_tokens_ptr src_off_ptr BLOCK_SIZE HAS_IDX_MAPPING",
+            f"{_MAMBA}.preprocess_mamba_align_fused_kernel", "BLOCK_SIZE HAS_IDX_MAPPING"
         ),
         "copy_states": Original(
             f"{_MAMBA}.precopy_mamba_align_fused_kernel",
-            "token_bias_ptr state_dim_row_stride_ptr num_reqs COPY_BLOCK_SIZE "
-            "HAS_IDX_MAPPING ZERO_TEMPORAL_TOKEN_BIAS TEMPORAL_TILES",
+            "num_reqs COPY_BLOCK_SIZE HAS_IDX_MAPPING ZERO_TEMPORAL_TOKEN_BIAS "
+            "TEMPORAL_TILES",
         ),
-        "undo_rejected": Original(
+        "save_block_end": Original(
             f"{_MAMBA}.postprocess_mamba_fused_kernel",
-            "num_accepted_tokens_ptr mamba_state_idx_ptr num_scheduled_tokens_ptr "
-            "num_computed_tokens_ptr num_draft_tokens_ptr block_table_ptrs_ptr "
-            "block_table_stride_req state_base_addrs_ptr state_block_strides_ptr "
-            "state_elem_sizes_ptr state_inner_sizes_ptr state_conv_widths_ptr "
-            "state_group_indices_ptr state_dim_row_count_ptr state_dim_row_stride_ptr "
-            "num_accepted_tokens_out_ptr idx_mapping_ptr num_reqs block_size "
-            "COPY_BLOCK_SIZE CONV_STATE_DIM_FIRST HAS_IDX_MAPPING "
-            "PRECOMPUTED_NEW_COMPUTED SKIP_TEMPORAL_STATE_COPY TEMPORAL_TILES",
+            "num_scheduled_tokens_ptr num_draft_tokens_ptr num_reqs COPY_BLOCK_SIZE "
+            "HAS_IDX_MAPPING PRECOMPUTED_NEW_COMPUTED SKIP_TEMPORAL_STATE_COPY "
+            "TEMPORAL_TILES",
         ),
         "note_accepted": Original(
-            "worker.gpu.model_states.mamba_hybrid._scatter_num_accepted_kernel",
-            "idx_mapping_ptr num_sampled_ptr num_accepted_ptr",
+            "worker.gpu.model_states.mamba_hybrid._scatter_num_accepted_kernel"
+        ),
+    },
+    "sampling masks": {
+        "list_support": Original(
+            f"{_SAMPLE}.output._compact_sampling_mask_kernel", _BLOCK
         ),
     },
 }

@@ -1,8 +1,10 @@
 """vLLM's model runner and worker, with public hooks for the private ones that we need."""
 
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.lora.request import LoRARequest
@@ -38,6 +40,21 @@ class BaseRunner(GPUModelRunner):
 
     def _remove_request(self, req_id: str) -> bool:
         return self.remove_request(req_id)
+
+    def routed_experts(self, tokens: int) -> torch.Tensor:
+        """[tokens, layers, experts for each token], of the latest forward pass."""
+        return self.aux_output_connector._capturer.snapshot_routing_data(tokens)
+
+    def await_routed_experts(self, step: SchedulerOutput) -> Any:
+        """Register a step of decodes with vLLM's store, but give it no rows yet."""
+        cached, names = step.scheduled_cached_reqs, [*step.num_scheduled_tokens]
+        computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+        batch = SimpleNamespace(
+            req_ids=names,
+            query_start_loc_np=np.zeros(len(names) + 1, np.int32),
+            num_computed_tokens_np=np.array([computed[name] for name in names]),
+        )
+        return self.aux_output_connector.prepare_output(batch)
 
     def activate_adapters(
         self, ids_by_token: tuple[int, ...], adapters: set[LoRARequest]

@@ -27,7 +27,10 @@ def verification_options(
 ) -> dict[str, Any]:
     """The engine's settings for `rejection_sample`. `fixed` pins a value's address."""
     sampler = rejection_sampler.sampler
-    options = {"use_fp64": sampler.use_fp64_gumbel}
+    options = {
+        "use_fp64": sampler.use_fp64_gumbel,
+        "use_block_verification": rejection_sampler.use_block_verification,
+    }
     if (
         drafting := draft_temperature(sampler)
     ) is not sampler.sampling_states.temperature:

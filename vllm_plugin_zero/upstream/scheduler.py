@@ -10,6 +10,9 @@ from vllm.v1.request import Request
 class BaseScheduler(Scheduler):
     """A subclass overrides the public methods, and calls them for vLLM's own work."""
 
+    def complete_step(self, step: SchedulerOutput) -> None:
+        """The last chance to add blocks to a step, before a KV connector reads it."""
+
     def advance_requests(self, step: SchedulerOutput) -> None:
         """Count a step's tokens as computed, once the step is complete."""
         super()._update_after_schedule(step)
@@ -28,7 +31,15 @@ class BaseScheduler(Scheduler):
         return self._get_new_block_ids_to_zero() or []
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        if self.connector is None:
+            self.complete_step(scheduler_output)
         self.advance_requests(scheduler_output)
+
+    def _build_kv_connector_meta(
+        self, connector: Any, scheduler_output: SchedulerOutput
+    ) -> Any:
+        self.complete_step(scheduler_output)
+        return super()._build_kv_connector_meta(connector, scheduler_output)
 
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False

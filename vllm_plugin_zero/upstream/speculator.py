@@ -1,4 +1,4 @@
-"""The passes of vLLM's autoregressive speculators, outside of their own graphs."""
+"""The passes of vLLM's speculators, outside of their own graphs."""
 
 from typing import Any
 
@@ -37,3 +37,70 @@ def run_decode_pass(
     speculator: Any, batch_size: int, attention: AttentionState, drafts: int
 ) -> None:
     speculator._decode(batch_size, batch_size, *attention, None, _EAGER, drafts)
+
+
+def plan_block(speculator: Any, batch_size: int) -> AttentionState:
+    """A block drafter's metadata, which need not be causal."""
+    from vllm.v1.worker.gpu.spec_decode.dflash import cudagraph
+
+    return cudagraph._prepare_dflash_inputs_to_capture(
+        batch_size,
+        batch_size * speculator.num_query_per_req,
+        speculator.input_buffers,
+        speculator.block_tables,
+        speculator.attn_groups,
+        speculator.kv_cache_config,
+        speculator.max_model_len,
+        skip_attn=False,
+        causal=speculator._group_causal,
+    )
+
+
+def context_slots(speculator: Any) -> torch.Tensor:
+    """[the draft's KV groups, tokens]: where the target's hidden states are stored."""
+    return speculator._context_slot_mappings
+
+
+def store_context(
+    speculator: Any,
+    scored: InputBatch,
+    hidden: torch.Tensor,
+    aux_hidden: list[torch.Tensor] | None,
+    num_rejected: torch.Tensor,
+) -> None:
+    speculator._store_hidden_states(scored.num_tokens, hidden, aux_hidden)
+    speculator.prepare_context_anchor(
+        scored.num_reqs, scored.query_start_loc, num_rejected
+    )
+    speculator._precompute_context_kv(0, scored.num_tokens)
+
+
+def run_block_pass(speculator: Any, batch_size: int, attention: AttentionState) -> None:
+    tokens = batch_size * speculator.num_query_per_req
+    speculator._generate_draft(batch_size, tokens, *attention, None, _EAGER)
+
+
+def load_module_inputs(
+    speculator: Any,
+    hidden: torch.Tensor,
+    scored: InputBatch,
+    num_sampled: torch.Tensor,
+    num_rejected: torch.Tensor,
+    states: Any,
+) -> None:
+    speculator._prepare_inputs(
+        hidden,
+        scored,
+        scored.num_tokens,
+        scored.num_tokens // scored.num_reqs,
+        num_sampled,
+        num_rejected,
+        states.last_sampled_tokens,
+        states.next_prefill_tokens,
+    )
+
+
+def run_modules(
+    speculator: Any, batch_size: int, tokens: int, attention: AttentionState
+) -> None:
+    speculator._generate_drafts(batch_size, tokens, *attention, None, _EAGER)

@@ -186,6 +186,7 @@ def _attend(
     size: int,
     block_size: int,
     window: int,
+    ahead: int,
     visible: Pointer,
     sinks: Pointer,
     scale: float,
@@ -214,6 +215,8 @@ def _attend(
                 max(end + i - window, 0) if window else 0,
                 end + i,
             )
+            if ahead and end > 0:
+                bounds[2 * i + 1] = min(end + i + ahead, seq_lens[sequence])
             if address_of(visible) and end > 0:
                 bounds[2 * i] = visible[2 * (token + i)]
                 bounds[2 * i + 1] = visible[2 * (token + i) + 1]
@@ -254,11 +257,12 @@ def attend(
     soft_cap: float | None = None,
     sinks: torch.Tensor | None = None,
     visible: torch.Tensor | None = None,
+    causal: bool = True,
 ) -> None:
     """Attend [tokens, heads, size] queries, each the tail of its sequence.
 
-    `out` is dense and shaped like `queries`. A padding token gets zeros. Attention is
-    causal, unless `visible` has each token's first position and the one after its last.
+    `out` is dense and shaped like `queries`. A padding token gets zeros. `visible` may
+    have each token's first position, and the one after its last.
     """
     tokens, heads, size = queries.shape
     _, kv_heads, block_size, _ = cache.shape
@@ -280,6 +284,7 @@ def attend(
         size,
         block_size,
         window or 0,
+        0 if causal else (window or tokens) - 1,
         _ALL_CAUSAL if visible is None else visible,
         sinks,
         float(scale),

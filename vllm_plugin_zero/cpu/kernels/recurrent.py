@@ -26,7 +26,11 @@ _NORM_EPSILON = 1e-6
 class Sequences(NamedTuple):
     starts: torch.Tensor  # [sequences + 1], in the batch's tokens.
     lengths: torch.Tensor  # With those tokens. If there are no others, the state is 0.
-    blocks: torch.Tensor  # Of each state. A sequence in block 0 gets zeros.
+    blocks: torch.Tensor  # [sequences, states]. A sequence in block 0 gets zeros.
+    states: int
+    # With speculation: how many tokens of its last step each sequence has kept. It
+    # starts from the state after those, and saves one after each token. 0 is a prefill.
+    accepted: torch.Tensor | None
 
 
 class Rows(NamedTuple):
@@ -42,6 +46,11 @@ class Rows(NamedTuple):
 def _span(sequences: Any, index: int) -> tuple[int, int, bool]:
     first, end = sequences.starts[index], sequences.starts[index + 1]
     return first, end, sequences.lengths[index] > end - first
+
+
+@inlined
+def _accepted(sequences: Any, index: int) -> int:
+    return np.int64(sequences.accepted[index]) if address_of(sequences.accepted) else 0
 
 
 @kernel
@@ -73,13 +82,18 @@ def _convolve(
             _span(sequences, index),
             min(_CHANNELS, channels - base),
         )
-        block = sequences.blocks[index]
+        block, accepted = (
+            sequences.blocks[index * sequences.states],
+            _accepted(sequences, index),
+        )
         kept = at(state, block * block_stride + base * channel_stride)
+        # The saved windows overlap: the one after token n starts at tap n.
+        window = at(kept, max(accepted - 1, 0) * tap_stride)
         for tap in range(taps):
             for c in range(count):
                 weights[tap * _CHANNELS + c] = load(weight, (base + c) * taps + tap)
             for c in range(count if tap < taps - 1 else 0):
-                old = load(kept, tap * tap_stride + c * channel_stride)
+                old = load(window, tap * tap_stride + c * channel_stride)
                 history[tap * _CHANNELS + c] = old if resumes and block else 0
         for token in range(first, end):
             source, target = (
@@ -109,13 +123,12 @@ def _convolve(
                 sums[c] *= load(after.data, token * after.stride + base + c)
             for c in range(count):
                 store(target, c, sums[c] if block else np.float32(0))
-        for tap in range(taps - 1 if block else 0):
-            for c in range(count):
-                store(
-                    kept,
-                    tap * tap_stride + c * channel_stride,
-                    history[tap * _CHANNELS + c],
-                )
+            if block and (accepted or token == end - 1):
+                window = at(kept, (token - first if accepted else 0) * tap_stride)
+                for tap in range(taps - 1):
+                    for c in range(count):
+                        value = history[tap * _CHANNELS + c]
+                        store(window, tap * tap_stride + c * channel_stride, value)
 
 
 def convolve(
@@ -128,7 +141,7 @@ def convolve(
     before: torch.Tensor | None = None,
     after: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """`after * conv(before * x)`. `state` is [blocks, taps - 1, channels]."""
+    """`after * conv(before * x)`. `state` is [blocks, taps - 1 + drafts, channels]."""
     (tokens, channels), count = x.shape, len(sequences.blocks)
     out, taps = torch.empty(x.shape, dtype=x.dtype), weight.shape[-1]
     _convolve[count * -(-channels // _CHANNELS), 16 * taps * _CHANNELS * tokens // count](
@@ -194,8 +207,13 @@ def _delta_rule(
     read, squares = at(change, values), at(change, 2 * values)
     for item in range(start, stop):
         index, head = divmod(item, heads)
-        (first, end, resumes), block = _span(sequences, index), sequences.blocks[index]
-        kept = at(state, block * block_stride + head * keys * values)
+        first, end, resumes = _span(sequences, index)
+        blocks, accepted = (
+            at(sequences.blocks, index * sequences.states),
+            _accepted(sequences, index),
+        )
+        block, own = blocks[max(accepted - 1, 0)], at(state, head * keys * values)
+        kept = at(own, block * block_stride)
         for i in range(keys * values):
             memory[i] = load(kept, i) if resumes and block else 0
         key_head = head // (heads // layer.key_heads)
@@ -237,8 +255,10 @@ def _delta_rule(
                 opening = sigmoid(z) * (z if layer.gates_by_silu else np.float32(1))
                 result = read[v] * scale * load(layer.norm_weight, v) * opening
                 store(out, (token * heads + head) * values + v, result)
-        for i in range(keys * values if block else 0):
-            store(kept, i, memory[i])
+            if block and (accepted or token == end - 1):
+                kept = at(own, blocks[token - first if accepted else 0] * block_stride)
+                for i in range(keys * values):
+                    store(kept, i, memory[i])
 
 
 def delta_rule(

@@ -101,7 +101,8 @@ def _draw(
     cache: Pointer,
     cache_row_stride: int,
     cache_step_stride: int,
-    step: Pointer,
+    steps: Pointer,
+    steps_stride: int,
 ) -> None:
     for i in range(start, stop):
         row, scores = rows[i], at(logits, i * stride)
@@ -110,10 +111,9 @@ def _draw(
             continue
         seed = seeds[row]
         if address_of(cache):
-            seed ^= np.int64(step[0]) << 32
-            kept = at(
-                cache, row * cache_row_stride + np.int64(step[0]) * cache_step_stride
-            )
+            step = np.int64(steps[i * steps_stride])
+            seed ^= step << 32
+            kept = at(cache, row * cache_row_stride + step * cache_step_stride)
             for token in range(vocab_size):
                 store(kept, token, load(scores, token))
         divisor = temperatures[row] if apply_temperature else np.float32(1)
@@ -135,6 +135,7 @@ def draw(
     """One token for each row of `logits`; `rows` indexes temperatures and seeds.
 
     A drafter's sampled rows leave their logits in `cache[row, step]` to be verified.
+    `step` is one number, or one for each row.
     """
     logits = as_rows(logits)
     count, vocab_size = logits.shape
@@ -153,6 +154,7 @@ def draw(
         cache,
         *((0, 0) if cache is None else cache.stride()[:2]),
         step,
+        step.stride(0) if step is not None and step.dim() else 0,
     )
     return out
 

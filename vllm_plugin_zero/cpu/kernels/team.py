@@ -38,7 +38,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 )
 
 # A call is: function, items, tasks, integer and pointer arguments, float arguments.
-MAX_WORDS, MAX_FLOATS = 32, 4
+MAX_WORDS, MAX_FLOATS = 34, 4
 CALL = struct.Struct(f"3q{MAX_WORDS}q{MAX_FLOATS}d")
 _FUNCTION, _ITEMS, _TASKS, _ARGUMENTS = range(4)
 _CALL_WORDS = CALL.size // 8

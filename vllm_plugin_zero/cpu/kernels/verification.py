@@ -25,6 +25,29 @@ def _softmax(out: Pointer, logits: Pointer, count: int, divisor: np.float32) -> 
         out[i] *= np.float32(1 / mass)
 
 
+@inlined
+def _draw_excess(target: Pointer, draft: Pointer, count: int, stream: int) -> int:
+    """From the mass that the target has and the draft lacks. Overwrites `target`."""
+    for j in range(count):
+        excess = target[j] - draft[j]
+        target[j] = math.log(excess) if excess > 0 else -np.inf
+    return noisy_argmax(target, count, np.float32(1), stream)
+
+
+@inlined
+def _block_chance(target: Pointer, draft: Pointer, count: int, ratio: float) -> float:
+    """That block verification keeps the drafts so far, if it keeps no later one.
+
+    `ratio` is their probability under the target over that under the draft, at most 1.
+    Scales `target` by it.
+    """
+    excess = 0.0
+    for j in range(count):
+        target[j] *= np.float32(ratio)
+        excess += max(target[j] - draft[j], 0)
+    return excess / (excess + 1 - ratio) if ratio < 1 else 1.0
+
+
 @kernel
 def _verify(
     start: int,
@@ -46,12 +69,15 @@ def _verify(
     temperatures: Pointer,
     draft_temperatures: Pointer,
     seeds: Pointer,
+    as_block: int,
 ) -> None:
     target = workspace(2 * vocab_size, np.float32)
     draft, one = at(target, vocab_size), np.float32(1)
     for i in range(start, stop):
         row, first, last = rows[i], first_logits[i], first_logits[i + 1] - 1
         temperature, seed = temperatures[row], seeds[row]
+        # For block verification: its ratio, and the draw that decides on the last draft.
+        ratio, luck, out = 1.0, np.float32(0), at(sampled, i * sampled_stride)
         for logit in range(first, last + 1):
             scores, step = at(logits, logit * stride), logit - first
             proposed = candidates[logit + 1] if logit < last else -1
@@ -59,6 +85,8 @@ def _verify(
             if temperature == 0:
                 token = argmax(scores, vocab_size)
             elif proposed < 0:
+                if luck > ratio:
+                    break
                 token = noisy_argmax(scores, vocab_size, one, stream)
             else:
                 _softmax(target, scores, vocab_size, one)
@@ -73,15 +101,20 @@ def _verify(
                     for j in range(vocab_size):
                         draft[j] = j == proposed
                 token = proposed
+                if as_block:  # A later step that passes overrules this one's ending.
+                    following = min(ratio * target[token] / draft[token], 1.0)
+                    if luck <= _block_chance(target, draft, vocab_size, ratio):
+                        out[step] = _draw_excess(target, draft, vocab_size, stream)
+                        num_sampled[i] = step + 1
+                    ratio, luck = following, uniform(seed ^ step << 32, positions[logit])
+                    continue
                 if target[token] <= uniform(seed, positions[logit]) * draft[token]:
-                    # Draw from the mass that the target has and the draft lacks.
-                    for j in range(vocab_size):
-                        excess = target[j] - draft[j]
-                        target[j] = math.log(excess) if excess > 0 else -np.inf
-                    token, proposed = noisy_argmax(target, vocab_size, one, stream), -1
-            sampled[i * sampled_stride + step], num_sampled[i] = token, step + 1
+                    token, proposed = _draw_excess(target, draft, vocab_size, stream), -1
+            out[step], num_sampled[i] = token, step + 1
             if token != proposed:
                 break
+        for step in range(num_sampled[i] - 1):
+            out[step] = candidates[first + step + 1]
 
 
 def verify(
@@ -95,6 +128,7 @@ def verify(
     draft_temperatures: torch.Tensor,
     seeds: torch.Tensor,
     num_drafts: int,
+    as_block: bool = False,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each request's accepted drafts plus one sampled token, and their number.
 
@@ -123,5 +157,6 @@ def verify(
         temperatures,
         draft_temperatures,
         seeds,
+        as_block,
     )
     return sampled, num_sampled

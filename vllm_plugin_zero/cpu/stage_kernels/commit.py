@@ -68,8 +68,8 @@ def _commit(
     width: int,
 ) -> None:
     for i in range(start, stop):
-        batch.num_rejected[i] = width - verdict.lens[i]
         row = batch.live_rows[i]
+        batch.num_rejected[i] = 0 if row < 0 else width - verdict.lens[i]
         if row < 0:
             continue
         history = at(requests.token_ids, row * requests.max_model_len)
@@ -94,6 +94,7 @@ def _commit(
         log[PROPOSED] = min(proposal_lens[row], width - 1)
         for j in range(1, width):
             log[DRAFTED] += batch.candidates[i * width + j] >= 0
+        verdict.lens[i] = kept
         result[COUNT] += kept
         result[ROUNDS] += 1
         result[POSITION], result[DONE] = length, finished

@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/drafters/base.py`."""
+"""Numba kernels for `stages/drafters`."""
 
 import torch
 
@@ -39,3 +39,27 @@ def _publish(
                 drafts[i * most + j] if j < count else -1
             )
         proposal_lens[row] = min(lens[i], count) if address_of(lens) else count
+
+
+def void_finished(
+    live_rows: torch.Tensor,
+    context_slots: torch.Tensor,
+    width: int,
+    query_slots: torch.Tensor,
+    queries: int,
+    sample_rows: torch.Tensor,
+    drafts: int,
+) -> None:
+    for values, count in (
+        (context_slots, width),
+        (query_slots, queries),
+        (sample_rows, drafts),
+    ):
+        _void[len(live_rows)](live_rows, values, count)
+
+
+@kernel
+def _void(start: int, stop: int, live_rows: Pointer, values: Pointer, count: int) -> None:
+    for i in range(start, stop):
+        for j in range(count if live_rows[i] < 0 else 0):
+            values[i * count + j] = -1

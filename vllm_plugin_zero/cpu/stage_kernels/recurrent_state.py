@@ -12,11 +12,12 @@ def find_states(
     seq_lens: torch.Tensor,
     table: torch.Tensor,
     block_size: int,
+    accepted_by_row: torch.Tensor,
     blocks: torch.Tensor,
+    accepted: torch.Tensor,
 ) -> None:
-    _find_states[len(live_rows)](
-        live_rows, seq_lens, table, table.stride(0), block_size, blocks
-    )
+    inputs = live_rows, seq_lens, table, table.stride(0), block_size, accepted_by_row
+    _find_states[len(live_rows)](*inputs, blocks, accepted, blocks.shape[1])
 
 
 @kernel
@@ -28,8 +29,13 @@ def _find_states(
     table: Pointer,
     stride: int,
     block_size: int,
+    accepted_by_row: Pointer,
     blocks: Pointer,
+    accepted: Pointer,
+    states: int,
 ) -> None:
     for i in range(start, stop):
-        column = (seq_lens[i] - 1) // block_size
-        blocks[i] = table[i * stride + column] if live_rows[i] >= 0 else NULL_BLOCK_ID
+        row, first = live_rows[i], i * stride + (seq_lens[i] - 1) // block_size
+        accepted[i] = accepted_by_row[row] if row >= 0 else 1
+        for j in range(states):
+            blocks[i * states + j] = table[first + j] if row >= 0 else NULL_BLOCK_ID

@@ -11,10 +11,12 @@ from vllm.triton_utils.dispatcher import register_kernels
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_plugin_zero.cpu.stand_ins import (  # noqa: F401  # They fill STAND_INS.
+    block_drafts,
     blocks,
     draft_models,
     inputs,
     logprobs,
+    multi_module,
     ngram,
     options,
     recurrent,

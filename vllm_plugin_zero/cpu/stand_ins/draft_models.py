@@ -6,7 +6,7 @@ from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
 @inlined
-def _pad(
+def close_batch(
     requests: int, capacity: int, tokens: int, query_starts: Pointer, seq_lens: Pointer
 ) -> None:
     """Close the batch, and leave the rows after it empty."""
@@ -50,7 +50,7 @@ def prepare_draft_model_pass(
         out_query_start_loc_ptr[i], last_token_indices_ptr[i] = out, out + kept
         out_seq_lens_ptr[i] = min(seq_lens_ptr[i] + 1, max_model_len)
     tokens = query_start_loc_ptr[stop] + stop
-    _pad(stop, max_num_reqs, tokens, out_query_start_loc_ptr, out_seq_lens_ptr)
+    close_batch(stop, max_num_reqs, tokens, out_query_start_loc_ptr, out_seq_lens_ptr)
     for i in range(stop, max_num_reqs):
         last_token_indices_ptr[i] = 0
 
@@ -90,7 +90,7 @@ def prepare_first_head_pass(
             draft_positions_ptr[slot] = target_positions_ptr[slot]
         draft_query_start_loc_ptr[i], draft_seq_lens_ptr[i] = first, seq_lens_ptr[i]
     tokens = query_start_loc_ptr[stop]
-    _pad(stop, max_num_reqs, tokens, draft_query_start_loc_ptr, draft_seq_lens_ptr)
+    close_batch(stop, max_num_reqs, tokens, draft_query_start_loc_ptr, draft_seq_lens_ptr)
     for i in range(stop, max_num_reqs):
         last_token_indices_ptr[i] = 0
 
@@ -122,7 +122,7 @@ def prepare_second_head_pass(
         seq_lens_ptr[i] = target_seq_lens_ptr[i] - num_rejected_ptr[i]
         if ADVANCE_DRAFT_POSITIONS:
             _advance(positions_ptr, seq_lens_ptr, i, max_model_len)
-    _pad(requests, max_num_reqs, requests, query_start_loc_ptr, seq_lens_ptr)
+    close_batch(requests, max_num_reqs, requests, query_start_loc_ptr, seq_lens_ptr)
 
 
 @replaces_kernel

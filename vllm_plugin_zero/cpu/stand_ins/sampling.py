@@ -1,5 +1,6 @@
 """Stand-ins for vLLM's sampler."""
 
+import math
 from typing import Any
 
 import torch
@@ -49,8 +50,6 @@ def gumbel_sample(
     logits_cache: torch.Tensor | None,
     logits_cache_col: torch.Tensor | None,
 ) -> Any:
-    if logits_cache_col is not None and logits_cache_col.dim() > 0:
-        return NotImplemented  # A column for each token.
     arguments = logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature
     return draw(*arguments, is_drafting, logits_cache, logits_cache_col)
 
@@ -58,3 +57,37 @@ def gumbel_sample(
 @replaces_function
 def greedy_argmax(logits: torch.Tensor) -> torch.Tensor:
     return pick_best(logits)
+
+
+@replaces_kernel
+def list_support(
+    start: int,
+    stop: int,
+    logits_ptr: Pointer,
+    logits_row_stride: int,
+    logits_col_stride: int,
+    cu_num_logits_ptr: Pointer,
+    num_sampled_tokens_ptr: Pointer,
+    token_ids_ptr: Pointer,
+    token_ids_row_stride: int,
+    packed_mask_ptr: Pointer,
+    packed_mask_row_stride: int,
+    counts_ptr: Pointer,
+    vocab_size: int,
+    max_num_kept: int,
+    ROWS_PER_REQUEST: int,
+) -> None:
+    """The tokens that could have been drawn, as a list and as bits."""
+    for row in range(start, stop):
+        request, step = divmod(row, ROWS_PER_REQUEST)
+        logits = at(logits_ptr, (cu_num_logits_ptr[request] + step) * logits_row_stride)
+        bits, count = at(packed_mask_ptr, row * packed_mask_row_stride), 0
+        for token in range(vocab_size if step < num_sampled_tokens_ptr[request] else 0):
+            if token % 8 == 0:
+                bits[token // 8] = 0
+            if math.isfinite(load(logits, token * logits_col_stride)):
+                bits[token // 8] |= 1 << token % 8
+                if count < max_num_kept:
+                    token_ids_ptr[row * token_ids_row_stride + count] = token
+                count += 1
+        counts_ptr[row] = count

@@ -46,6 +46,7 @@ def rejection_sample(
     draft_temperature: torch.Tensor | None,
     seed: torch.Tensor,
     num_speculative_steps: int,
+    use_block_verification: bool,
 ) -> Any:
     if draft_logits_cache is not None and draft_logits_cache.row_mapping is not None:
         return NotImplemented
@@ -60,4 +61,5 @@ def rejection_sample(
         temperature if draft_temperature is None else draft_temperature,
         seed,
         num_speculative_steps,
+        use_block_verification,
     )

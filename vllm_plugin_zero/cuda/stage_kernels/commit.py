@@ -56,8 +56,8 @@ def _commit(
 ) -> None:
     i = tl.program_id(0)
     count = tl.load(verdict.lens + i)
-    tl.store(batch.num_rejected + i, width - count)
     row = tl.load(batch.live_rows + i)
+    tl.store(batch.num_rejected + i, tl.where(row < 0, 0, width - count))
     if row < 0:
         return
     tokens = verdict.token_ids + i * verdict.stride
@@ -102,6 +102,9 @@ def _commit(
     tl.store(requests.total_len + row, length + kept)
     tl.store(requests.num_computed + row, tl.load(requests.num_computed + row) + kept)
     tl.store(limits.done + row, finished)
+    if width > 1:
+        tl.debug_barrier()  # Each thread has read the count by now.
+        tl.store(verdict.lens + i, kept)
 
     drafts = tl.load(
         batch.candidates + i * width + j, mask=(j > 0) & (j < width), other=-1

@@ -13,10 +13,14 @@ def find_states(
     seq_lens: torch.Tensor,
     table: torch.Tensor,
     block_size: int,
+    accepted_by_row: torch.Tensor,
     blocks: torch.Tensor,
+    accepted: torch.Tensor,
 ) -> None:
+    inputs = live_rows, seq_lens, table, table.stride(0), block_size, accepted_by_row
+    states = blocks.shape[1]
     _find_states[(len(live_rows),)](
-        live_rows, seq_lens, table, table.stride(0), block_size, blocks, num_warps=1
+        *inputs, blocks, accepted, states, triton.next_power_of_2(states), num_warps=1
     )
 
 
@@ -27,8 +31,15 @@ def _find_states(
     table: tl.tensor,
     stride: tl.constexpr,
     block_size: tl.constexpr,
+    accepted_by_row: tl.tensor,
     blocks: tl.tensor,
+    accepted: tl.tensor,
+    states: tl.constexpr,
+    BLOCK: tl.constexpr,
 ) -> None:
-    i = tl.program_id(0)
-    column, live = (tl.load(seq_lens + i) - 1) // block_size, tl.load(live_rows + i) >= 0
-    tl.store(blocks + i, tl.load(table + i * stride + column, mask=live, other=_NULL))
+    i, j = tl.program_id(0), tl.arange(0, BLOCK)
+    row, column = tl.load(live_rows + i), (tl.load(seq_lens + i) - 1) // block_size
+    wanted = (row >= 0) & (j < states)
+    ids = tl.load(table + i * stride + column + j, mask=wanted, other=_NULL)
+    tl.store(blocks + i * states + j, ids, mask=j < states)
+    tl.store(accepted + i, tl.load(accepted_by_row + row, mask=row >= 0, other=1))

@@ -1,16 +1,25 @@
 """What all drafters share."""
 
+from collections.abc import Sequence
+from typing import ClassVar
+
 import torch
 
 from vllm_plugin_zero.executor import SpecStepKind
+from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.attention import map_block_tables
 from vllm_plugin_zero.stages.base import BatchStage
+from vllm_plugin_zero.upstream.sampler import draft_temperature
 
 
 class Drafter(BatchStage):
+    """By default, the first proposal step yields all K drafts."""
+
     name = "drafter"
     kinds = SpecStepKind.FIRST_PROPOSAL, SpecStepKind.OTHER_PROPOSAL
+    one_pass: ClassVar[bool] = True
 
     def set_up(self) -> None:
         super().set_up()
@@ -18,7 +27,7 @@ class Drafter(BatchStage):
 
     def num_proposals(self, shape: RoundShape) -> int:
         """Tokens proposed at the end of a round of this shape: at least one."""
-        raise NotImplementedError
+        return self.speculator.num_speculative_steps
 
     def propose(self, state: RoundState) -> None:
         """Run the proposal step that the state machine is in."""
@@ -29,7 +38,8 @@ class Drafter(BatchStage):
         raise NotImplementedError
 
     def run(self, state: RoundState) -> None:
-        self.propose(state)
+        if not self.one_pass or state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
+            self.propose(state)
         if (count := state.context.num_proposals) == self.num_proposals(state.shape):
             self.publish(state.batch.live_rows, count)
 
@@ -39,3 +49,21 @@ class Drafter(BatchStage):
         workspace.device.kernels("drafter").publish(
             rows, drafts, lens, count, workspace.requests, workspace.context.proposal_lens
         )
+
+
+class ModelDrafter(Drafter):
+    """One with a model and a KV cache.
+
+    `Speculator.propose` builds metadata on the host and replays graphs of its own, so
+    rounds call the passes that those graphs hold.
+    """
+
+    def set_up(self) -> None:
+        super().set_up()
+        self.temperature = self.fixed(draft_temperature(self.runner.sampler))
+
+    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+        map_block_tables(self.runner.block_tables, self.speculator.attn_groups)
+
+    def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, None]:
+        return self.speculator.draft_tokens, None

@@ -2,21 +2,12 @@
 
 import torch
 
-from vllm_plugin_zero.executor import SpecStepKind
-from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.drafters.base import Drafter
 
 
 class HistoryDrafter(Drafter):
-    """One lookup yields all K tokens, so the other proposal steps launch nothing."""
-
-    def num_proposals(self, shape: RoundShape) -> int:
-        return self.speculator.num_speculative_steps
-
     def propose(self, state: RoundState) -> None:
-        if state.context.step_kind != SpecStepKind.FIRST_PROPOSAL:
-            return
         self.speculator.propose(
             self.input_batch(state.shape, state.batch.rows),
             attn_metadata=None,

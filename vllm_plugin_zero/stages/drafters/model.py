@@ -1,10 +1,4 @@
-"""Drafters that run a model of their own, one pass for each proposal.
-
-`Speculator.propose` builds metadata on the host and replays graphs of its own, so
-rounds call the passes that those graphs hold.
-"""
-
-from collections.abc import Sequence
+"""Drafters that run their model once for each proposal."""
 
 import torch
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
@@ -14,38 +8,31 @@ from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as dep
 from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from vllm_plugin_zero.executor import SpecStepKind
-from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.attention import StaticAttention, map_block_tables
-from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.stages.attention import StaticAttention
+from vllm_plugin_zero.stages.drafters.base import ModelDrafter
 from vllm_plugin_zero.upstream import speculator as passes
-from vllm_plugin_zero.upstream.sampler import draft_temperature
 
 # A pass's token count, and its attention metadata and slot mappings.
 FirstPass = tuple[int, AttentionState]
 
 
-class ModelDrafter(Drafter):
+class AutoregressiveDrafter(ModelDrafter):
+    one_pass = False
+
     def set_up(self) -> None:
         super().set_up()
         buffers, groups = self.speculator.input_buffers, self.speculator.attn_groups
         self._decode_attention = StaticAttention(self.runner, buffers, groups)
-        self._temperature = self.fixed(draft_temperature(self.runner.sampler))
 
     def plan(self, shape: RoundShape) -> None:
         super().plan(shape)
         self._decode_attention.plan(shape.batch_size, 1)
 
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
-        map_block_tables(self.runner.block_tables, self.speculator.attn_groups)
-
     def num_proposals(self, shape: RoundShape) -> int:
         # The first pass is never skipped: it keeps the draft's KV cache whole.
         return max(shape.drafts, 1)
-
-    def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, None]:
-        return self.speculator.draft_tokens, None
 
     def propose(self, state: RoundState) -> None:
         speculator, (size, drafts, _) = self.speculator, state.shape
@@ -58,17 +45,18 @@ class ModelDrafter(Drafter):
             speculator.current_draft_step.fill_(step)
             if state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
                 seeds = self.queries.seeds
-                passes.load_sampling_state(
-                    speculator, live_rows, self._temperature, seeds
-                )
+                passes.load_sampling_state(speculator, live_rows, self.temperature, seeds)
                 first = self._load_first_pass(state, scored)
                 passes.run_first_pass(speculator, size, *first)
                 return
 
             if step == 1:
                 passes.begin_decode_passes(speculator, scored, state.batch.num_rejected)
-            positions = speculator.input_buffers.positions
-            attention = self._decode_attention.refresh(live_rows, positions, 1)
+            # Gemma 4's head reads the target's KV cache, and stays at one position.
+            if step == 1 or speculator.advance_draft_positions:
+                positions = speculator.input_buffers.positions
+                self._decode_attention.refresh(live_rows, positions, 1)
+            attention = self._decode_attention.planned(size, 1)
             passes.run_decode_pass(speculator, size, attention, drafts)
             if step == drafts - 1:
                 speculator.on_multi_step_decode_end(size)
@@ -78,7 +66,7 @@ class ModelDrafter(Drafter):
         raise NotImplementedError
 
 
-class DraftModelDrafter(ModelDrafter):
+class DraftModelDrafter(AutoregressiveDrafter):
     """A separate model, whose first pass also takes the newly sampled token."""
 
     def set_up(self) -> None:
@@ -112,7 +100,7 @@ class DraftModelDrafter(ModelDrafter):
         )
 
 
-class EagleDrafter(ModelDrafter):
+class EagleDrafter(AutoregressiveDrafter):
     """EAGLE, EAGLE-3 or MTP: a head on the target's hidden states and metadata."""
 
     def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:

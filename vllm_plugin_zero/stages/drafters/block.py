@@ -1,0 +1,94 @@
+"""DFlash, DSpark and their kin, which draft a whole block of tokens in one pass.
+
+The target's hidden states become the draft's keys and values. The pass then reads the
+newest token, followed by a mask token for each draft.
+"""
+
+from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
+from vllm.v1.worker.gpu.input_batch import InputBatch
+from vllm.v1.worker.gpu.spec_decode.dflash.speculator import prepare_dflash_inputs
+from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
+
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.attention import only_decodes, update_metadata
+from vllm_plugin_zero.stages.drafters.base import ModelDrafter
+from vllm_plugin_zero.upstream import speculator as passes
+
+
+class BlockDrafter(ModelDrafter):
+    def set_up(self) -> None:
+        super().set_up()
+        self._attention: dict[int, AttentionState] = {}
+
+    def plan(self, shape: RoundShape) -> None:
+        super().plan(shape)
+        if (size := shape.batch_size) not in self._attention:
+            self._attention[size] = only_decodes(passes.plan_block(self.speculator, size))
+
+    def propose(self, state: RoundState) -> None:
+        speculator, size = self.speculator, state.shape.batch_size
+        scored = self.input_batch(state.shape, state.batch.rows)
+        hidden = get_drafter_hidden_states(self.runner.model, state.hidden)
+        with self.runner.draft_context():
+            for index in range(len(speculator.draft_kv_cache_group_ids)):
+                self._prepare(state, scored, index)
+            passes.store_context(
+                speculator, scored, hidden, state.aux_hidden, state.batch.num_rejected
+            )
+            attention = self._attention[size]
+            update_metadata(
+                speculator.attn_groups, attention, speculator.num_query_per_req
+            )
+            passes.run_block_pass(speculator, size, attention)
+
+    def _prepare(self, state: RoundState, scored: InputBatch, index: int) -> None:
+        """The inputs of the pass, and the slots in one of the draft's KV groups."""
+        own, tables = self.speculator, self.runner.block_tables
+        group_id = own.draft_kv_cache_group_ids[index]
+        group, block_size = own.attn_groups[group_id][0], tables.block_sizes[group_id]
+        stride = (group.kernel_block_stride or 0) * (group.kernel_block_size or 0)
+        query_slots = tables.slot_mappings[group_id]
+        context_slots = passes.context_slots(own)[index]
+        prepare_dflash_inputs(
+            input_buffers=own.input_buffers,
+            query_slot_mapping=query_slots,
+            context_positions=own.context_positions,
+            context_slot_mapping=context_slots,
+            sample_indices=own.sample_indices,
+            sample_pos=own.sample_pos,
+            sample_idx_mapping=own.sample_idx_mapping,
+            temperature=own.temperature,
+            seeds=own.seeds,
+            input_batch=scored,
+            num_sampled=state.context.accepted_lens,
+            num_rejected=state.batch.num_rejected,
+            last_sampled=self.workspace.requests.last_sampled,
+            next_prefill_tokens=self.runner.req_states.next_prefill_tokens,
+            input_temperature=self.temperature,
+            input_seeds=self.queries.seeds,
+            block_table=tables.input_block_tables[group_id],
+            block_size=block_size,
+            block_stride=stride or block_size,
+            cp_rank=0,
+            cp_size=1,
+            cp_interleave=1,
+            parallel_drafting_token_id=own.parallel_drafting_token_id,
+            num_query_per_req=own.num_query_per_req,
+            num_speculative_steps=own.num_speculative_steps,
+            max_num_reqs=own.max_num_reqs,
+            max_num_tokens=own.max_num_tokens,
+            max_model_len=own.max_model_len,
+            sample_from_anchor=own.sample_from_anchor,
+        )
+        # That kernel cannot skip a request. A finished one is at position 0, and would
+        # overwrite its prompt's keys, which other requests may share.
+        self.workspace.device.kernels("drafter").void_finished(
+            state.batch.live_rows,
+            context_slots,
+            state.shape.width,
+            query_slots,
+            own.num_query_per_req,
+            own.sample_idx_mapping,
+            own.num_speculative_steps,
+        )
