@@ -108,7 +108,9 @@ def _with_ngram(family, **shape):
 
 
 def _gemma4(folder):
-    target = FAMILIES["Gemma 4, text"](folder / "target", hidden_size_per_layer_input=0)
+    target = FAMILIES["Gemma 4, text"](
+        folder / "target", hidden_size_per_layer_input=0, **_LONG
+    )
     weights, config = (
         _predictable(target),
         transformers.AutoConfig.from_pretrained(target),
@@ -192,7 +194,7 @@ SET_UPS = {
     "Qwen3.5-VL+mtp": _qwen_vl,
     "Qwen3.5+3-module-mtp": _qwen("qwen3_5_text", modules=3),
     "Qwen3.5+ngram": _with_ngram("Qwen3.5"),
-    "LFM2+ngram": _with_ngram("LFM2", initializer_range=0.05, tie_word_embeddings=True),
+    "LFM2+ngram": _with_ngram("LFM2", initializer_range=0.1, tie_word_embeddings=True),
     "Gemma4+mtp": _gemma4,
     "dflash": _block("dflash"),
     "dspark": _block("dspark"),

@@ -13,6 +13,9 @@ from vllm_plugin_zero.upstream.releases import version_problem
 
 CUDA_PLATFORM = "vllm_plugin_zero.cuda.platform.ZeroCudaPlatform"
 CPU_PLATFORM = "vllm_plugin_zero.cpu.platform.ZeroCpuPlatform"
+_DESCRIBED_PLATFORM = "vllm_plugin_zero.cli.described_card.DescribedCard"
+# The doctor sets this before it imports vLLM, to judge for another machine's GPU.
+described_card: str | None = None
 
 
 def choose_platform() -> str | None:
@@ -34,6 +37,8 @@ def choose_platform() -> str | None:
 def platform_and_reason() -> tuple[str | None, str]:
     if (problem := version_problem()) is not None:
         return None, problem
+    if described_card is not None:
+        return _DESCRIBED_PLATFORM, f"--device is {described_card}"
     from vllm.platforms import builtin_platform_plugins
 
     if rivals := [name for name, claims in rival_plugins().items() if claims]:
@@ -68,7 +73,7 @@ def activate() -> None:
     envs.environment_variables.update(dict.fromkeys(SWITCH_VARIABLES, lambda: None))
 
     platform = f"{type(current_platform).__module__}.{type(current_platform).__name__}"
-    ours = platform in (CUDA_PLATFORM, CPU_PLATFORM)
+    ours = platform in (CUDA_PLATFORM, CPU_PLATFORM, _DESCRIBED_PLATFORM)
     if platform == CPU_PLATFORM:
         _warn_once(
             "No accelerator was found, so vllm-plugin-zero runs vLLM on the CPU. "

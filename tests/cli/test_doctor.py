@@ -1,10 +1,12 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from transformers import LlamaConfig
 
 from tests.upstream.test_contract import patch_release
 from vllm_plugin_zero.cli import main
@@ -50,6 +52,11 @@ def test_each_problem_is_named():
     ("flags", "status", "verdict"),
     [
         ("", 0, "would burst: "),
+        (
+            "--port 8001 --enable-auto-tool-choice --tool-call-parser hermes",
+            0,
+            "would burst",
+        ),
         ("--enable-prompt-embeds", 0, "would take stock steps: --enable-prompt-embeds"),
         ("--kv-cache-dtype fp8", 1, "would be refused: the KV cache dtype fp8 cannot"),
     ],
@@ -57,7 +64,66 @@ def test_each_problem_is_named():
 def test_what_would_become_of_a_model(llama, capsys, flags, status, verdict):
     with patch.dict(os.environ):
         assert main(["doctor", llama, *flags.split()]) == status
-    assert f"{llama} {verdict}" in capsys.readouterr().out
+    [line] = (
+        s for s in capsys.readouterr().out.splitlines() if s.startswith(("On", "Warn"))
+    )
+    assert line.startswith(f"On this machine's CPU, {llama} {verdict}")
+
+
+@pytest.mark.cpu
+def test_a_pasted_command_with_a_config_file(llama, tmp_path, capsys):
+    (path := tmp_path / "serve.yaml").write_text("port: 8001\nenable-prompt-embeds: true")
+    with patch.dict(os.environ):
+        assert main(["doctor", "vllm", "serve", llama, "--config", str(path)]) == 0
+        assert "stock steps: --enable-prompt-embeds" in capsys.readouterr().out
+        assert main(["doctor", llama, "--tool-call-parsr", "hermes"]) == 2
+        assert "Did you mean --tool-call-parser?" in capsys.readouterr().err
+
+
+@pytest.mark.cpu
+def test_gguf_is_named(tmp_path, capsys):
+    (path := tmp_path / "Model-Q4_K_M.gguf").write_bytes(b"GGUF\x03\xff")
+    for model in (path, tmp_path):
+        with patch.dict(os.environ):
+            assert main(["doctor", str(model)]) == 1
+        assert "would be refused: GGUF is unsupported" in capsys.readouterr().out
+
+
+@pytest.fixture
+def huge(tmp_path):
+    """The shape of Llama 3.1 405B."""
+    shape = {"hidden_size": 16384, "intermediate_size": 53248, "num_hidden_layers": 126}
+    shape |= {"num_attention_heads": 128, "num_key_value_heads": 8, "dtype": "bfloat16"}
+    LlamaConfig(**shape, architectures=["LlamaForCausalLM"]).save_pretrained(tmp_path)
+    return str(tmp_path)
+
+
+@pytest.mark.cpu
+def test_weights_that_cannot_fit(huge, capsys):
+    with patch.dict(os.environ):
+        assert main(["doctor", huge]) == 0
+    assert "Warning: its 804 GB of weights cannot fit in" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("flags", "card", "verdict", "fits"),
+    [
+        ("--device H100 --kv-cache-dtype fp8", "H100", "burst", False),
+        (
+            "--device a100 --kv-cache-dtype fp8",
+            "A100",
+            "take stock steps: attention",
+            False,
+        ),
+        ("--device b200 -tp 8 --attention-backend FLASHINFER", "B200", "burst", True),
+    ],
+)
+def test_for_a_gpu_that_is_not_here(huge, flags, card, verdict, fits):
+    result = run("vllm-zero", "doctor", huge, *flags.split())
+    assert re.search(rf"^On NVIDIA {card}.* would {verdict}", result.stdout, re.M), result
+    assert ("cannot fit" not in result.stdout) == fits
 
 
 @pytest.mark.slow

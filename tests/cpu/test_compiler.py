@@ -11,7 +11,7 @@ import pytest
 from filelock import FileLock, Timeout
 from numba.core.ccallback import CFunc
 
-from vllm_plugin_zero.cpu.kernels.compiler import compile_native
+from vllm_plugin_zero.cpu.kernels.compiler import compile_native, showing_progress
 
 HELPERS = """
 from numba import types
@@ -133,6 +133,13 @@ def test_a_corrupt_cache(compile_and_call, tmp_path, zero_log, pattern):
         file.write_bytes(file.read_bytes()[:40])
         assert compile_and_call() == 42
     assert "without Numba's disk cache" in zero_log.text
+
+
+def test_progress_is_shown_only_while_the_cache_fills(compile_and_call, tmp_path, capsys):
+    for shown in (True, False):
+        with patch.object(numba.config, "CACHE_DIR", str(tmp_path)), showing_progress():
+            compile_and_call()
+        assert (": 1 kernels" in capsys.readouterr().err) == shown
 
 
 def test_no_writable_folder(compile_and_call, tmp_path, zero_log, monkeypatch):

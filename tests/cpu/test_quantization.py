@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from vllm.distributed import destroy_model_parallel
 
 from tests.cpu.checkpoints import save_compressed, save_fp8, save_grouped
@@ -107,6 +108,10 @@ def test_speculation_sleep_and_reloading(base):
     speculation = {"method": "draft_model", "model": base, "num_speculative_tokens": 3}
     with Engine(base, quantization="zero_int8") as plain:
         expected = plain.generate(PROMPTS, greedy(30))
+        zeros = [(k, 0 * w) for k, w in load_file(f"{base}/model.safetensors").items()]
+        with pytest.raises(ValueError, match=r"load_weights .* Use .*reload_weights"):
+            plain.runner.get_model().load_weights(zeros)
+        assert plain.generate(PROMPTS, greedy(30)) == expected
         plain.llm.sleep(level=2)
         plain.llm.wake_up(["weights"])
         plain.llm.collective_rpc("reload_weights")

@@ -1,5 +1,6 @@
 """Each stand-in against the vLLM kernel that it replaces, in Triton's interpreter."""
 
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -12,7 +13,8 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
 from tests import models
 from tests.e2e.test_speculation import speculation
-from tests.engines import Engine, greedy
+from tests.engines import Engine, greedy, slow
+from tests.heads import SET_UPS
 from vllm_plugin_zero.cpu.kernels.sampling import truncate
 
 pytestmark = pytest.mark.cpu
@@ -81,6 +83,16 @@ def comparing(engine, compared):
         ("suffix", {"_suffix_finalize_kernel", "_suffix_ingest_kernel"}),
         ("near-copy", {"_prepare_prefill_inputs_kernel", "_expand_idx_mapping_kernel"}),
         ("eagle", {"_prepare_decode_inputs_kernel", "_update_draft_inputs_kernel"}),
+        ("dflash", {"_prepare_dflash_inputs_kernel"}),
+        slow("dspark", {"_prepare_dflash_inputs_kernel"}),
+        (
+            "Qwen3.5+3-module-mtp",
+            {
+                "_cache_inputs_kernel",
+                "_shift_input_ids_kernel",
+                "_scatter_num_accepted_kernel",
+            },
+        ),
     ],
 )
 def test_kernels_in_a_running_engine(tmp_path, name, kernels):
@@ -92,7 +104,7 @@ def test_kernels_in_a_running_engine(tmp_path, name, kernels):
         }
         model, config = models.save_model(tmp_path, "qwen2", **windows), None
     else:
-        model, config = speculation(name, tmp_path)
+        model, config = SET_UPS.get(name, partial(speculation, name))(tmp_path)
         config["num_speculative_tokens"] = 3
         if name == "suffix":  # Small enough for the ring to wrap.
             config |= {

@@ -4,6 +4,7 @@ import weakref
 from unittest.mock import patch
 
 import pytest
+from vllm.distributed import destroy_model_parallel
 
 from benchmarks.server import serve
 from tests import models
@@ -16,6 +17,7 @@ from tests.cuda.engines import (
 )
 from tests.e2e.test_speculation import COOLER_DRAFTS, speculation
 from tests.engines import MAX_MODEL_LEN, greedy, needs_draft_temperature
+from tests.families.shapes import FAMILIES
 
 pytestmark = pytest.mark.gpu
 K = 2
@@ -57,6 +59,43 @@ def test_each_drafter(tmp_path, name):
                 [answer] = engine.generate(prompts[:1], greedy(10))
             assert engine.stats["burst_tokens"] == 9
             assert max(models.transformers_gaps(target, prompts[0], answer.tokens)) < 0.3
+
+
+@pytest.mark.parametrize(
+    ("family", "backend"),
+    [
+        ("DeepSeek-V3", "FLASH_ATTN_MLA"),
+        ("DeepSeek-V3", "TRITON_MLA"),
+        ("Nemotron-H", None),
+    ],
+)
+def test_drafts_with_mla_and_mamba_2(tmp_path, family, backend):
+    config = {"method": "ngram", "num_speculative_tokens": K, "prompt_lookup_min": 1}
+    options = UNCOMPILED | {"speculative_config": config, "attention_backend": backend}
+    options |= {"max_num_batched_tokens": 256, "kv_cache_memory_bytes": 1 << 25}
+    destroy_model_parallel()  # The groups of a dense engine have none for experts.
+    with (
+        cuda_engine(FAMILIES[family](tmp_path), **options) as engine,
+        engine.bursts_of(3, K),
+    ):
+        params = greedy(16, allowed_token_ids=[7, 8, 9])  # So that some drafts are right.
+        assert_bursts_equal_stock_steps(engine, params)
+    assert 0 < engine.stats["accepted"] < engine.stats["proposed"]
+
+
+@pytest.mark.mock_gpu
+def test_a_stale_tile_schedule_for_mla_is_noticed(tmp_path):
+    destroy_model_parallel()
+    with (
+        patch("vllm_plugin_zero.stages.attention.rebuild_mla_decode"),
+        cuda_engine(
+            FAMILIES["DeepSeek-V3"](tmp_path), bursts=False, **UNCOMPILED
+        ) as engine,
+    ):
+        assert engine.runner.blocker
+    from tests.mock_gpu.native import take_violations
+
+    assert "the tile schedule is stale" in "".join(take_violations())
 
 
 @needs_draft_temperature

@@ -141,7 +141,8 @@ def test_across_a_blocks_end_after_a_stop_and_from_the_prefix_cache(engine):
         assert cut.outputs[0].token_ids == other.outputs[0].token_ids[:end]
     tokens = list(whole.outputs[0].token_ids)
     [again] = engine.outputs([prompts[0] + tokens[:16]], greedy(6, logprobs=0))
-    assert again.num_cached_tokens == size
+    if "Gemma" not in engine.name:  # vLLM keeps no window of its that ends there.
+        assert again.num_cached_tokens == size
     if not CUDA:
         assert_like_transformers(engine, again)
     engine.assert_idle()

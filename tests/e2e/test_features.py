@@ -139,7 +139,8 @@ def kv_connector(llama, folder):
         "kv_role": "kv_both",
         "kv_connector_extra_config": {"shared_storage_path": str(folder)},
     }
-    return off_and_on(llama, kv_transfer_config=config)
+    # On a GPU, this connector rules out full graphs.
+    return off_and_on(llama, kv_transfer_config=config, enforce_eager=CUDA)
 
 
 ENGINES = {

@@ -1,7 +1,9 @@
 """A real model behind `vllm serve`, asked through the `openai` client."""
 
 import json
+import re
 import time
+from pathlib import Path
 
 import jsonschema
 import openai
@@ -215,6 +217,30 @@ def test_prometheus_series(server):
     assert 0 < server.metric("vllm:zero_host_wait_ratio") < 1
     [(reason, steps)] = stats["fallbacks"].items()
     assert server.metric("vllm:zero_fallbacks_total", reason=reason) == steps
+    assert (
+        server.metric("vllm:zero_tokens_total", source="burst") == stats["burst_tokens"]
+    )
+    assert server.metric("vllm:zero_tokens_total", source="stock") > steps
+    assert server.metric("vllm:zero_burst_limits_total") == stats["bursts"]
+
+    dashboard = (Path(__file__).parents[2] / "examples" / "grafana.json").read_text()
+    assert all(
+        name in server.fetch("/metrics") for name in re.findall(r"vllm:\w+", dashboard)
+    )
+
+
+def test_the_log_says_whether_it_helps(server):
+    for _ in range(2):
+        chat(server, logprobs=True, top_logprobs=21)
+    chat(server)
+    line = (
+        r"Tokens from bursts: [\d.]+%, Mean burst: [\d.]+ rounds, Most often limited by"
+    )
+    deadline = time.monotonic() + 15  # vLLM logs every 10 s.
+    while not re.search(line, log := server.log.read_text()):
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+    assert log.count("a decode step was no burst (more than 20 logprobs)") == 1
 
 
 def test_vllms_flop_counter_is_the_same_with_bursts(llama):

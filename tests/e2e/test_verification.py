@@ -10,6 +10,7 @@ import transformers
 
 from tests import models
 from tests.engines import Engine, greedy, needs_draft_temperature
+from tests.heads import SET_UPS
 from vllm_plugin_zero.stages import sample
 
 PROMPT, TEMPERATURE, TOP_K, SEEDS = [11, 23, 42], 0.8, 3, 4000
@@ -19,8 +20,12 @@ LENGTH = 3
 
 @pytest.fixture(scope="module")
 def expected(llama):
+    return chances(llama)
+
+
+def chances(folder):
     """The probability of each possible output, from transformers."""
-    model = transformers.AutoModelForCausalLM.from_pretrained(llama)
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     outputs = {(): 1.0}
     for _ in range(LENGTH):
         with torch.no_grad():
@@ -43,15 +48,14 @@ def draft(tmp_path_factory):
     return models.save_model(tmp_path_factory.mktemp("draft"), "llama", noise=0.015)
 
 
-def p_value(llama, draft, expected, method, **more):
-    config = {"model": draft, "num_speculative_tokens": 2, "draft_sample_method": method}
+def p_value(llama, draft, expected, drafts, **more):
+    config = {"model": draft, "num_speculative_tokens": 2, "draft_sample_method": drafts}
     params = [
         greedy(LENGTH, temperature=TEMPERATURE, top_k=TOP_K, seed=seed)
         for seed in range(SEEDS)
     ]
-    with Engine(
-        llama, speculative_config=config | {"method": "draft_model"} | more
-    ) as zero:
+    config |= {"method": "draft_model"} | more
+    with Engine(llama, speculative_config=config, kv_cache_memory_bytes=1 << 26) as zero:
         seen = Counter()
         # A waiting request would turn most steps into stock steps.
         for first in range(0, SEEDS, 16):
@@ -71,6 +75,28 @@ def p_value(llama, draft, expected, method, **more):
 @pytest.mark.parametrize("method", ["greedy", "probabilistic"])
 def test_the_distribution_is_the_targets(llama, draft, expected, method):
     p, impossible = p_value(llama, draft, expected, method)
+    assert p > 0.001
+    assert not impossible
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("drafts", ["greedy", "probabilistic"])
+def test_so_it_is_with_block_verification(llama, draft, expected, drafts):
+    p, impossible = p_value(
+        llama, draft, expected, drafts, rejection_sample_method="block"
+    )
+    assert p > 0.001
+    assert not impossible
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["Qwen3.5+mtp", "Qwen3.5+3-module-mtp", "Gemma4+mtp", "dflash", "dspark"]
+)
+def test_so_it_is_with_heads_and_block_drafters(tmp_path, name):
+    target, config = SET_UPS[name](tmp_path)
+    config["num_speculative_tokens"] = 3
+    p, impossible = p_value(target, None, chances(target), "probabilistic", **config)
     assert p > 0.001
     assert not impossible
 

@@ -78,7 +78,8 @@ def save_qwen3_vl(folder):
 
 
 def save_qwen3_5_vl(folder):
-    text = DELTA | {"head_dim": 128}  # A quarter of which is rotated.
+    text = DELTA | {"max_position_embeddings": 1024}
+    text["head_dim"] = 128  # A quarter of which is rotated.
     return _save_qwen_vl(folder, transformers.Qwen3_5ForConditionalGeneration, text, {})
 
 
@@ -216,14 +217,31 @@ FAMILIES = {
         conv_dim=HIDDEN,
         block_dim=HIDDEN,
     ),
-    "Mamba-2": _text("mamba2", num_heads=4, n_groups=1, state_size=16),
+    "Mamba-2": _text("mamba2", num_heads=4, n_groups=1, state_size=16, chunk_size=64),
+    "Nemotron-H": _text(
+        "nemotron_h",
+        hybrid_override_pattern="M*",
+        mamba_num_heads=4,
+        mamba_head_dim=32,
+        n_groups=1,
+        ssm_state_size=16,
+        chunk_size=64,
+    ),
+    "DeepSeek-V3": _text(
+        "deepseek_v3",
+        num_key_value_heads=4,
+        head_dim=64,
+        q_lora_rank=32,
+        first_k_dense_replace=2,
+        n_routed_experts=8,
+    ),
     "LLaVA": save_vision_model,
     "Qwen3-VL": save_qwen3_vl,
     "Qwen3.5-VL": save_qwen3_5_vl,
     "Gemma 3": save_gemma3,
     "Gemma 4": save_gemma4,
 }
-HYBRIDS = "Qwen3.5", "LFM2"
+HYBRIDS = "Qwen3.5", "LFM2", "Nemotron-H"
 # How a prompt of each vision-language family refers to an image.
 IMAGES = {
     "LLaVA": "~",

@@ -130,3 +130,9 @@ def install():
     library.mock_set_callbacks(_compile, _run_twin)
     state.computing = True
     Twins().__enter__()
+
+    # A dispatch mode belongs to a thread, and an unrecorded round may run on another.
+    from vllm_plugin_zero.cuda.device import CudaDevice
+
+    bind = CudaDevice.bind_thread
+    CudaDevice.bind_thread = lambda device: (bind(device), Twins().__enter__())

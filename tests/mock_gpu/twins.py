@@ -77,6 +77,9 @@ def attend(out, a, table):
         scores = (
             torch.einsum("qhd,khd->hqk", a.q[first:end].double(), keys) * a.softmax_scale
         )
+        if (latent := getattr(a, "q_v", None)) is not None:  # MLA also scores its values.
+            latent = latent[first:end].double()
+            scores += torch.einsum("qhd,khd->hqk", latent, values) * a.softmax_scale
         if a.softcap:
             scores = a.softcap * torch.tanh(scores / a.softcap)
         behind = torch.arange(length - end + first, length)[:, None] - torch.arange(
@@ -105,7 +108,7 @@ def tile_schedule(results, a):
 
 @twin("_vllm_fa3_C::fwd")
 def flash_attention_3(results, a):
-    require_unset(a, "k_new", "q_v")
+    require_unset(a, "k_new")
     if a.scheduler_metadata is not None:
         assert a.scheduler_metadata[0] == stamp(a), "the tile schedule is stale"
     attend(results[0], a, a.page_table)
@@ -126,6 +129,13 @@ def write_cache(results, a):
     a.value_cache[slots // size, slots % size] = a.value[tokens]
 
 
+@twin("_C_cache_ops::concat_and_cache_mla")
+def write_latent_cache(results, a):
+    [tokens] = torch.where(a.slot_mapping >= 0)
+    slots, size = a.slot_mapping[tokens], a.kv_cache.shape[1]
+    a.kv_cache[slots // size, slots % size] = torch.cat([a.kv_c, a.k_pe], -1)[tokens]
+
+
 def normalised(x, a):
     weight = None if a.weight is None else a.weight.double()
     return torch.rms_norm(x.double(), x.shape[-1:], weight, a.epsilon)
@@ -143,14 +153,14 @@ def add_and_rms_norm(results, a):
 
 @twin("_C::rotary_embedding")
 def rotate(results, a):
-    assert a.is_neox and not a.rope_dim_offset and not a.inverse
+    assert not a.rope_dim_offset and not a.inverse
     cos, sin = a.cos_sin_cache[a.positions].float()[:, None].chunk(2, -1)
     for x in (a.query, a.key)[: 1 + (a.key is not None)]:
         heads = x.view(len(a.positions), -1, a.head_size)[..., : 2 * cos.shape[-1]]
-        first, second = heads.float().chunk(2, -1)
-        heads.copy_(
-            torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
-        )
+        pairs = heads.chunk(2, -1) if a.is_neox else (heads[..., ::2], heads[..., 1::2])
+        first, second = (part.to(torch.float32, copy=True) for part in pairs)
+        pairs[0].copy_(first * cos - second * sin)
+        pairs[1].copy_(second * cos + first * sin)
 
 
 @twin("_C::silu_and_mul")

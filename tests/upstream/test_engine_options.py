@@ -61,12 +61,12 @@ def test_an_option_of_a_later_vllm(stock, options, flag):
     ],
 )
 def test_the_reason_is_the_flag(llama, flags, reason):
-    assert judge(llama, flags) == ("stock step", reason)
+    assert judge(llama, flags)[:2] == ("stock step", reason)
 
 
 def test_batch_invariance_means_stock_steps(llama, monkeypatch):
     monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
-    assert judge(llama, []) == ("stock step", "VLLM_BATCH_INVARIANT")
+    assert judge(llama, [])[:2] == ("stock step", "VLLM_BATCH_INVARIANT")
 
 
 def test_listed_options_burst(llama):

@@ -10,6 +10,7 @@ from typing import Any
 
 from vllm_plugin_zero import startup
 from vllm_plugin_zero.cli import verdict
+from vllm_plugin_zero.cli.cards import CARDS
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
 from vllm_plugin_zero.hijack import list_hijacks
 from vllm_plugin_zero.upstream.releases import version_problem
@@ -25,18 +26,24 @@ def add_parser(commands: Any) -> None:
         help="check the installation",
         description="Checks versions, platform, switches, patches and the code of vLLM's "
         "that the plugin relies on. Exits with 1 on a problem. With a model, it says "
-        "instead whether that would burst; further flags go to vLLM.",
+        "instead whether that would burst; further flags are those of `vllm serve`.",
         allow_abbrev=False,
     )
     parser.add_argument("model", nargs="?", help="a folder or hub name, before any flag")
+    parser.add_argument(
+        "--device", type=str.lower, choices=CARDS, help="judge a model for this GPU"
+    )
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
+    if args.model == "vllm" and len(rest) > 1 and rest[0] == "serve":  # A pasted command.
+        args.model, rest = rest[1], rest[2:]
     if args.model is not None:
+        startup.described_card = args.device
         return _judge(args.model, rest)
-    if rest:
-        raise ValueError(f"{' '.join(rest)} needs a model before it")
+    if rest or args.device:
+        raise ValueError(f"{' '.join(rest) or '--device'} needs a model before it")
     problems = 0
     for title, check in (
         ("Versions", _versions),
@@ -62,9 +69,11 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
 def _judge(model: str, flags: list[str]) -> int:
     os.environ["VLLM_ZERO_OVERHEAD"] = "1"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    outcome, reason = verdict.judge(model, flags)
+    outcome, reason, warning = verdict.judge(model, flags)
     would = {"burst": "burst", "stock step": "take stock steps", "refused": "be refused"}
-    print(f"{model} would {would[outcome]}: {reason}")
+    print(f"On {verdict.device_name()}, {model} would {would[outcome]}: {reason}")
+    if warning:
+        print(f"Warning: {warning}")
     return int(outcome == "refused")
 
 
@@ -79,7 +88,10 @@ def _versions() -> Iterator[str]:
 def _switches() -> Iterator[str]:
     switches = Switches.from_env()
     for variable, name in SWITCH_VARIABLES.items():
-        if name == "burst_ms" and not os.environ.get(variable, "").strip():
+        if (
+            name in ("burst_ms", "max_rounds")
+            and not os.environ.get(variable, "").strip()
+        ):
             yield f"{variable} is unset, so the engine chooses"
         else:
             yield f"{variable}={getattr(switches, name):g}"

@@ -50,9 +50,31 @@ def parse(
     from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
+    parser.set_defaults(**defaults)
+    return _parse(parser, parser, flags, own_flags)
+
+
+def parse_serve(model: str, flags: Sequence[str]) -> Any:
+    """As `vllm serve` does, with the server's own flags and `--config`."""
+    from vllm.entrypoints.common.cli_args import make_arg_parser
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = FlexibleArgumentParser()
+    serve = make_arg_parser(parser.add_subparsers().add_parser("serve"))
+    parsed = _parse(parser, serve, ["serve", model, *flags], ["--device"])
+    parsed.model = model
+    return parsed
+
+
+def _parse(
+    parser: Any, inner: Any, flags: Sequence[str], own_flags: Sequence[str]
+) -> Any:
+    """`inner` is the parser, or the subparser, that has the flags."""
+
     def refuse(message: str) -> NoReturn:
         if message.startswith("unrecognized arguments"):
-            known = [*own_flags, *parser._option_string_actions]
+            known = [*own_flags, *inner._option_string_actions]
             nearest = [
                 match
                 for flag in re.findall(r"(?<= )--?[a-zA-Z][\w-]*", message)
@@ -62,9 +84,7 @@ def parse(
                 message += f". Did you mean {' and '.join(nearest)}?"
         raise ValueError(message)
 
-    parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-    parser.error = refuse
-    parser.set_defaults(**defaults)
+    parser.error = inner.error = refuse
     try:
         return parser.parse_args(list(flags))
     except IndexError:  # vLLM reads past the end for the value of a dotted flag.

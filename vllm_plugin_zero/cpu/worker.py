@@ -22,10 +22,12 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
+from vllm_plugin_zero.cpu.kernels.compiler import showing_progress
 from vllm_plugin_zero.cpu.kernels.results import release_freed_memory
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
 from vllm_plugin_zero.cpu.patches import triton_interpreter
+from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
 from vllm_plugin_zero.cpu.warm_up import warm_up
@@ -70,8 +72,11 @@ class ZeroCpuWorker(ZeroWorker):
         self.model_runner = ZeroModelRunner(self.vllm_config, device)
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
-        with _named_refusal(self.model_config.architecture):
+        with _named_refusal(self.model_config.architecture), showing_progress():
             super().load_model(load_dummy_weights=load_dummy_weights)
+        if self.model_config.quantization in AT_LOAD:
+            at_load = import_module("vllm_plugin_zero.cpu.quantization.at_load")
+            at_load.refuse_direct_loads(self.get_model())
 
     def determine_available_memory(self) -> int:
         token_bytes = sum(
@@ -93,6 +98,7 @@ class ZeroCpuWorker(ZeroWorker):
         with (
             _named_refusal(self.model_config.architecture),
             set_current_vllm_config(self.vllm_config),
+            showing_progress(),
         ):
             warm_up(self)
             self.model_runner.start_executor()

@@ -6,30 +6,45 @@ from vllm import envs
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.perf import PerfStats
 from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.spec_decode.metrics import SpecDecodingStats
 
 from vllm_plugin_zero.engine.messages import STATS_KEY, BurstOutput, StepPlan
 from vllm_plugin_zero.engine.work import Row, step_work
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
+from vllm_plugin_zero.log import logger
 
 
 class StepReporter:
     """Gathers one step's figures, and then amends the statistics made for it."""
 
-    def __init__(self, scheduler: Scheduler) -> None:
+    def __init__(self, scheduler: Scheduler, blocker: str | None) -> None:
         self._scheduler = scheduler
+        self._logged = {blocker}  # Start-up has named that one.
         self._counts: dict[str, Any] = {}
         self._speculation: SpecDecodingStats | None = None
         self._work: PerfStats | None = None
 
-    def fallback(self, reason: str) -> None:
-        self._counts = {"fallbacks": {reason: 1}}
+    def stock_step(self, output: ModelRunnerOutput, fallback: str | None) -> None:
+        self._counts = {"tokens": {"stock": _tokens(output)}}
+        if fallback is None:
+            return
+        self._counts["fallbacks"] = {fallback: 1}
+        if fallback not in self._logged:
+            self._logged.add(fallback)
+            logger.info(
+                "vllm-plugin-zero: a decode step was no burst (%s). Further ones are "
+                "only counted, in vllm:zero_fallbacks_total.",
+                fallback,
+            )
 
     def burst(self, plan: StepPlan, output: BurstOutput, waited: float) -> None:
         """Call this before the requests have taken the burst's tokens."""
         scheduler = self._scheduler
         self._counts = {
             "bursts": 1,
+            "tokens": {"burst": _tokens(output)},
+            "burst_limits": {plan.limit: 1},
             "rounds": output.rounds_run,
             "device_seconds": output.timing.busy,
             "host_wait_seconds": waited,
@@ -83,3 +98,7 @@ class StepReporter:
                     request.spec_decode_metrics.observe(
                         drafted, accepted, drafted, detailed
                     )
+
+
+def _tokens(output: ModelRunnerOutput) -> int:
+    return sum(map(len, output.sampled_token_ids or ()))

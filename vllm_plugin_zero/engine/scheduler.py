@@ -91,7 +91,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         self._reasoning: dict[str, Reasoning] = {}
         # Admitted, but not yet to be decoded: a worker is compiling their grammar.
         self._preparing: set[str] = set()
-        self._reporter = StepReporter(self)
+        self._reporter = StepReporter(self, self.blocker)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -309,8 +309,9 @@ class ZeroScheduler(PrefillPacingScheduler):
             # Clear the scheduled drafts: vLLM would count the burst's tokens as one
             # verification, and subtract its rejections a second time.
             scheduler_output.scheduled_spec_decode_tokens = {}
-        elif plan.rounds or plan.fallback:
-            self._reporter.fallback(plan.fallback or "declined by worker")
+        elif scheduler_output.num_scheduled_tokens:
+            declined = "declined by worker" if plan.rounds else None
+            self._reporter.stock_step(output, plan.fallback or declined)
         return super().update_from_output(scheduler_output, output)
 
     def _observe(self, queued: Queued, plan: StepPlan, output: BurstOutput) -> None:
@@ -322,7 +323,8 @@ class ZeroScheduler(PrefillPacingScheduler):
         if queued.follows is not None:
             rounds = sum(max(tokens / _SHORT_PREFILL, 1) for tokens in queued.follows)
             waited = max(timing.waited - rounds * seconds, 0.0)
-        self._reporter.burst(plan, output, waited)
+        if any(output.sampled_token_ids):  # Or all had ended in the burst before.
+            self._reporter.burst(plan, output, waited)
         if self.overlap and timing.host is not None:
             self.overlap.observe(queued, size, timing.host)
         if plan.drafts and output.log is not None:

@@ -182,9 +182,11 @@ class ZeroOverheadExecutor:
         with stats.lock:
             self.busy_seconds += result.timing.busy
             self.idle_seconds += idle
+            if not (tokens := result.starts()[-1]):  # All had ended in the burst before.
+                return
             stats.bursts += 1
             stats.rounds += result.rounds
-            stats.burst_tokens += sum(len(update.tokens) for update in result.updates)
+            stats.burst_tokens += tokens
             for kind in recording.kinds():
                 stats.step_kinds[kind.name] += result.rounds
             if result.log is not None:

@@ -13,6 +13,11 @@ _COUNTERS = {
     "device_seconds": "Time that the device spent on bursts.",
     "host_wait_seconds": "Time that the device waited for the host between bursts.",
 }
+_LABELLED = {
+    "fallbacks": ("reason", "Decode steps that were not bursts."),
+    "tokens": ("source", "Generated tokens, from bursts and from stock steps."),
+    "burst_limits": ("limit", "Bursts, by what kept them from being longer."),
+}
 
 
 class ZeroMetrics:
@@ -23,11 +28,10 @@ class ZeroMetrics:
             name: Counter(f"vllm:zero_{name}", text, labels)
             for name, text in _COUNTERS.items()
         }
-        self._fallbacks = Counter(
-            "vllm:zero_fallbacks",
-            "Decode steps that were not bursts.",
-            [*labels, "reason"],
-        )
+        self._labelled = {
+            name: Counter(f"vllm:zero_{name}", text, [*labels, label])
+            for name, (label, text) in _LABELLED.items()
+        }
         self._wait_share = Gauge(
             "vllm:zero_host_wait_ratio",
             "Share of recent decoding in which the device waited for the host.",
@@ -41,8 +45,9 @@ class ZeroMetrics:
 
     def record(self, engine: int, counts: Mapping[str, Any]) -> None:
         labels = self._model_name, engine
-        for reason, count in counts.get("fallbacks", {}).items():
-            self._fallbacks.labels(*labels, reason).inc(count)
+        for name, counter in self._labelled.items():
+            for label, count in counts.get(name, {}).items():
+                counter.labels(*labels, label).inc(count)
         if "bursts" not in counts:
             return
         for name, counter in self._counters.items():

@@ -1,7 +1,10 @@
 """Compiles Python functions to C functions, through Numba's disk cache."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numba
@@ -10,11 +13,23 @@ from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.ccallback import CFunc
 from numba.core.runtime import rtsys
 from numba.core.sigutils import normalize_signature
+from tqdm import tqdm
 
 from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
 from vllm_plugin_zero.log import logger
 
 _OPTIONS = {"error_model": "numpy"}
+_on_compile: ContextVar[Callable[[], None] | None] = ContextVar("report", default=None)
+
+
+@contextmanager
+def showing_progress() -> Iterator[None]:
+    """Count the kernels that are compiled meanwhile. With a full cache, show nothing."""
+    with ExitStack() as stack:
+        title = "Compiling CPU kernels, which are kept for the next start"
+        bar = cache(lambda: stack.enter_context(tqdm(desc=title, unit=" kernels")))
+        stack.callback(_on_compile.reset, _on_compile.set(lambda: bar().update()))
+        yield
 
 
 def inlined(function: Callable[..., Any]) -> Any:
@@ -38,7 +53,10 @@ class _KernelCache(FunctionCache):
         # Numba would first import all that it can compile, which finished code does
         # not need. It needs only the runtime's symbols.
         rtsys.initialize(target_context)
-        return self._load_overload(sig, target_context)
+        loaded = self._load_overload(sig, target_context)
+        if loaded is None and (report := _on_compile.get()) is not None:
+            report()
+        return loaded
 
 
 def compile_native(function: Callable[..., Any], signature: Any) -> Any:

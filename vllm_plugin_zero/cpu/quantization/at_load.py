@@ -57,6 +57,20 @@ def _offer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
     original(*call.args, **call.kwargs)
 
 
+def refuse_direct_loads(model: Any) -> None:
+    """Its `load_weights` would update some layers, and fail at the first packed one."""
+    load = model.load_weights
+
+    def checked(*args: Any, **kwargs: Any) -> Any:
+        # `reload_weights` first gives the layers their original shapes, without memory.
+        if not any(weight.is_meta for weight in model.parameters()):
+            feature = "load_weights on a model that was quantised at load"
+            raise refusal(feature, 'Use collective_rpc("reload_weights", ...).')
+        return load(*args, **kwargs)
+
+    model.load_weights = checked
+
+
 def method_for(
     layer: torch.nn.Module, prefix: str, bits: int
 ) -> QuantizeMethodBase | None:

@@ -1,0 +1,150 @@
+"""A burst goes ahead of each prefill that the host is slow to launch."""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from vllm.platforms import current_platform
+
+from tests.cuda.engines import UNCOMPILED, cuda_engine
+from tests.e2e import traffic
+from tests.engines import Engine, greedy
+from tests.models import random_prompts
+from vllm_plugin_zero.engine.messages import get_plan
+from vllm_plugin_zero.engine.overlap import Overlap, Queued
+from vllm_plugin_zero.executor.device import Timing
+from vllm_plugin_zero.executor.timeline import Timeline
+
+CUDA = current_platform.is_cuda()
+pytestmark = [pytest.mark.gpu] * CUDA
+start = partial(cuda_engine, **UNCOMPILED) if CUDA else Engine
+NGRAM = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+ROUND = 1e-3
+
+
+@pytest.fixture(scope="module", params=[None, NGRAM], ids=["plain", "ngram"])
+def engine(request, llama):
+    """With a GPU's scheduling on either device, and a cache that forces preemption."""
+    options = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 48}
+    options |= {"max_num_seqs": 4, "dtype": "float32", "scheduling_policy": "priority"}
+    with (
+        patch.object(type(current_platform), "steps_block_host", False, create=True),
+        start(llama, speculative_config=request.param, **options) as engine,
+    ):
+        engine.generate([[5, 6]], greedy(12))
+        yield engine
+
+
+@contextmanager
+def paced(engine, prefill_rounds):
+    """The host takes this many rounds for a prefill. Yields each step as it is made."""
+    scheduler, steps = engine.scheduler, []
+    overlap, schedule = scheduler.overlap, scheduler.schedule
+
+    def noting(*args):
+        step = schedule(*args)
+        steps.append((step, overlap.queue[-1], len(overlap.queue)))
+        return step
+
+    engine.drain()
+    overlap.prefill_times._times, overlap.burst_times._times = {}, {}
+    overlap.prefill_times.observe(1, prefill_rounds * ROUND)
+    with (
+        patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
+        patch.object(scheduler._round_times, "estimate", lambda *shape: ROUND),
+        patch.object(overlap, "observe", lambda *args: None),
+        patch.object(scheduler, "schedule", noting),
+        engine.counting(),
+    ):
+        yield steps
+
+
+def staggered(count):
+    prompts = random_prompts([9, 30, 17, 60, 4, 22, 13, 35][:count])
+    return [
+        {"prompt": prompt, "params": greedy(40), "arrives": 2 * i, "aborted_after": None}
+        for i, prompt in enumerate(prompts)
+    ]
+
+
+def in_stock_steps(engine, requests):
+    with engine.stock_steps():
+        return engine.generate(
+            *([r[key] for r in requests] for key in ("prompt", "params"))
+        )
+
+
+def test_tokens_stay_the_same_and_nobody_waits_for_two_bursts(engine):
+    requests = staggered(8)
+    expected = in_stock_steps(engine, requests)
+    with paced(engine, 6) as steps:
+        answers = traffic.play(engine, requests, preempt_all_at={14})
+    traffic.assert_nothing_lost(requests, answers, expected)
+    held = [queued.held for _, queued, _ in steps]
+    assert sum(held) >= 5
+    assert not any(a and b for a, b in pairwise(held))
+    assert max(get_plan(step).rounds for step, _, _ in steps) <= 10  # The budget.
+    assert max(depth for _, _, depth in steps) == 3
+    engine.assert_idle()
+
+
+def test_a_device_bound_engine_is_scheduled_as_without_it(engine):
+    with paced(engine, 0.5) as steps:
+        traffic.play(engine, staggered(5), preempt_all_at=())
+    assert engine.stats["bursts"] > 0
+    assert not any(queued.held for _, queued, _ in steps)
+    assert max(depth for _, _, depth in steps) == 2
+
+
+def test_priorities_hold(engine):
+    front, prompt = engine.llm.llm_engine, {"prompt_token_ids": [5, 6, 7]}
+    with paced(engine, 6) as steps:
+        for index in range(3):
+            front.add_request(f"running-{index}", prompt, greedy(45))
+        front.step()
+        for priority in (3, 1, 2):
+            front.add_request(str(priority), prompt, greedy(2), priority=priority)
+        while front.has_unfinished_requests():
+            front.step()
+    admitted = [new.req_id[0] for step, _, _ in steps for new in step.scheduled_new_reqs]
+    assert admitted == [*"rrr123"]
+    assert any(queued.held for _, queued, _ in steps)
+
+
+@settings(max_examples=4 if CUDA else 25)
+@given(scenario=traffic.scenarios([0]))
+def test_random_traffic(engine, scenario):
+    expected = in_stock_steps(engine, scenario["requests"])
+    with paced(engine, 6):
+        answers = traffic.play(engine, **scenario)
+    traffic.assert_nothing_lost(scenario["requests"], answers, expected)
+    engine.assert_idle()
+
+
+def test_a_request_that_vllm_cannot_admit_holds_nothing_up():
+    overlap = Overlap(2)
+    overlap.prefill_times.observe(1, 6 * ROUND)
+    assert overlap.holds_back(9, ROUND)
+    overlap.launched(Queued(burst_seconds=ROUND), prefill_was_due=True, decoding=True)
+    assert not overlap.holds_back(9, ROUND)
+
+
+@pytest.mark.parametrize(
+    ("launched", "gap", "waited", "host"),
+    [
+        (4, 0, 0, 4),  # It was queued 6 s before the first burst ended.
+        (13, 3, 3, 13),  # The device ran dry.
+        (9, 5, 0, 4),  # A prefill took the device 5 s, which also cover the host.
+    ],
+)
+def test_how_long_the_burst_before_had_to_last(launched, gap, waited, host):
+    timeline = Timeline()
+    with patch("time.perf_counter", lambda: now):
+        now = 10
+        timeline.place(0, Timing(busy=10, gap=0))
+        now = 10 + gap + 10
+        assert timeline.place(launched, Timing(10, gap)) == (10, waited, host)
