@@ -103,7 +103,9 @@ class Engine:
     @contextmanager
     def bursts_of(self, rounds, drafts=None):
         """Shorten bursts, and fix their drafts, without starting another engine."""
-        self.generate([[5, 6]], greedy(12))  # The very first burst is one round.
+        # The very first burst is one round. Sampling masks need a temperature and top-k.
+        masks = self.runner.model_config.return_sampling_mask
+        self.generate([[5, 6]], greedy(12, temperature=float(masks), top_k=int(masks)))
         scheduler, tuner = self.scheduler, self.scheduler.tuner
         switches = replace(scheduler.switches, max_rounds=rounds)
         choose = tuner.choose if drafts is None else lambda batch_size: drafts

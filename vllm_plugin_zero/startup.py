@@ -24,7 +24,7 @@ def choose_platform() -> str | None:
     vLLM swallows errors raised here, so `activate` is the one to report them.
     """
     platform, _ = platform_and_reason()
-    if platform == CPU_PLATFORM:
+    if platform in (CPU_PLATFORM, _DESCRIBED_PLATFORM):
         # vLLM's runner needs Triton, which it keeps without a driver only when
         # no GPU is meant to be visible. Both are read as vLLM imports Triton.
         os.environ["TRITON_INTERPRET"] = "1"

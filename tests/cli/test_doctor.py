@@ -118,11 +118,17 @@ def test_weights_that_cannot_fit(huge, capsys):
             False,
         ),
         ("--device b200 -tp 8 --attention-backend FLASHINFER", "B200", "burst", True),
+        (
+            "--device h100 -tp 8 --quantization fp8 -O1",
+            "H100",
+            "take stock steps: full",
+            True,
+        ),
     ],
 )
 def test_for_a_gpu_that_is_not_here(huge, flags, card, verdict, fits):
     result = run("vllm-zero", "doctor", huge, *flags.split())
-    assert re.search(rf"^On NVIDIA {card}.* would {verdict}", result.stdout, re.M), result
+    assert re.search(rf"^On an? {card}.* would {verdict}", result.stdout, re.M), result
     assert ("cannot fit" not in result.stdout) == fits
 
 

@@ -137,8 +137,11 @@ def write_latent_cache(results, a):
 
 
 def normalised(x, a):
-    weight = None if a.weight is None else a.weight.double()
-    return torch.rms_norm(x.double(), x.shape[-1:], weight, a.epsilon)
+    """A matrix of weights has a row for each entry of the first dimension."""
+    unit = torch.rms_norm(x.double(), x.shape[-1:], None, a.epsilon)
+    if a.weight is None:
+        return unit
+    return unit * a.weight.view(-1, *[1] * (x.dim() - 2), x.shape[-1])
 
 
 @twin("_C::rms_norm")

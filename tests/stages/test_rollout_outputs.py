@@ -42,7 +42,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["plain", "drafts", slow("sync")])
 def engine(request, model):
-    options = {"async_scheduling": request.param != "sync"}
+    options = {"async_scheduling": request.param != "sync", "num_gpu_blocks_override": 14}
     if request.param != "plain":
         config = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 2}
         options["speculative_config"] = config
@@ -102,14 +102,14 @@ def test_with_a_grammar(engine):
 @pytest.mark.cpu
 def test_with_arrivals_and_preemption(engine, model):
     front, scheduler, outputs = engine.llm.llm_engine, engine.scheduler, []
-    with engine.bursts_of(3), engine.counting():
+    spy = patch.object(scheduler, "_preempt_request", wraps=scheduler._preempt_request)
+    with engine.bursts_of(3), engine.counting(), spy as preempted:
         for step in range(150):
             if step in (0, 2, 5):
-                prompt = {"prompt_token_ids": PROMPTS[1][: 21 - step]}
+                prompt = {"prompt_token_ids": PROMPTS[1][step:]}
                 front.add_request(str(step), prompt, sampled(70, seed=step))
-            if step in (8, 15):
-                scheduler._preempt_request(scheduler.running.pop(), 0.0)
             outputs += [output for output in front.step() if output.finished]
+    assert preempted.call_count > 0
     assert len(outputs) == 3 and engine.stats["burst_tokens"] > 170
     for output in outputs:
         assert_like_transformers(model, output)

@@ -65,7 +65,7 @@ def test_the_reason_is_the_flag(llama, flags, reason):
 
 
 def test_batch_invariance_means_stock_steps(llama, monkeypatch):
-    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
     assert judge(llama, [])[:2] == ("stock step", "VLLM_BATCH_INVARIANT")
 
 

@@ -1,19 +1,24 @@
-"""The GPUs that the doctor can judge for without having one."""
+"""The GPUs that the doctor can judge for."""
 
 from typing import NamedTuple
 
 
 class Card(NamedTuple):
     name: str
-    capability: tuple[int, int]
-    gigabytes: int
-    # The attention backends that vLLM picks by default.
-    attention: str
-    mla: str
+    major: int  # Of its compute capability.
+    memory: int  # In bytes.
+
+    def default_attention(self, mla: bool, fp8_cache: bool) -> str:
+        """The backend that vLLM picks."""
+        if self.major == 10:
+            return "FLASHINFER_MLA" if mla else "FLASHINFER"
+        if mla:
+            return "FLASH_ATTN_MLA" if self.major == 9 else "TRITON_MLA"
+        return "FLASHINFER" if fp8_cache and self.major != 9 else "FLASH_ATTN"
 
 
 CARDS = {
-    "a100": Card("NVIDIA A100-SXM4-80GB", (8, 0), 80, "FLASH_ATTN", "TRITON_MLA"),
-    "h100": Card("NVIDIA H100 80GB HBM3", (9, 0), 80, "FLASH_ATTN", "FLASH_ATTN_MLA"),
-    "b200": Card("NVIDIA B200", (10, 0), 180, "FLASHINFER", "FLASHINFER_MLA"),
+    "a100": Card("an A100 with 80 GB", 8, 80 << 30),
+    "h100": Card("an H100 with 80 GB", 9, 80 << 30),
+    "b200": Card("a B200", 10, 180 << 30),
 }

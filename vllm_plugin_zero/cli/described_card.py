@@ -1,40 +1,27 @@
-"""A platform that configures an engine for a GPU which this machine may lack."""
+"""A platform that only configures an engine, as for a GPU that this machine may lack.
 
-import sys
-from types import ModuleType
-from typing import Any
+vLLM's CUDA platform cannot be imported without a driver. So this is the CPU's, without
+its limits, and `verdict.py` applies those of the card.
+"""
 
-from vllm_plugin_zero import startup
-from vllm_plugin_zero.cli.cards import CARDS
-from vllm_plugin_zero.upstream.names import CUDA_KERNELS
+from typing import TYPE_CHECKING, ClassVar
 
-# vLLM's CUDA platform imports its kernels, which need a driver. None will be called.
-sys.modules.setdefault(CUDA_KERNELS, ModuleType(CUDA_KERNELS))
+from vllm_plugin_zero.cpu.platform import ZeroCpuPlatform
 
-from vllm.platforms.interface import DeviceCapability  # noqa: E402
-
-from vllm_plugin_zero.cuda.platform import ZeroCudaPlatform  # noqa: E402
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
 
 
-class DescribedCard(ZeroCudaPlatform):
-    card = CARDS[startup.described_card or ""]
+class DescribedCard(ZeroCpuPlatform):
+    steps_block_host = False
+    supported_quantization: ClassVar[list[str]] = []  # Any.
 
     @classmethod
-    def get_device_capability(cls, device_id: int = 0) -> DeviceCapability:
-        return DeviceCapability(*cls.card.capability)
+    def apply_config_platform_defaults(cls, vllm_config: "VllmConfig") -> None:
+        pass
 
     @classmethod
-    def get_device_name(cls, device_id: int = 0) -> str:
-        return cls.card.name
+    def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
+        from vllm_plugin_zero.engine.setup import install_engine
 
-    @classmethod
-    def get_device_total_memory(cls, device_id: int = 0) -> int:
-        return cls.card.gigabytes << 30
-
-    @classmethod
-    def device_count(cls) -> int:
-        return 8  # One node.
-
-    @classmethod
-    def is_fully_connected(cls, physical_device_ids: Any) -> bool:
-        return True
+        install_engine(vllm_config, "vllm_plugin_zero.cuda.worker.ZeroCudaWorker")

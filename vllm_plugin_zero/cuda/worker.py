@@ -8,12 +8,11 @@ from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cuda.device import CudaDevice
-from vllm_plugin_zero.engine.batch_sizes import batch_sizes
+from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
-from vllm_plugin_zero.executor.recordings import sizes_by_drafts, start_up_shapes
-from vllm_plugin_zero.stages.drafters.registry import draft_counts
+from vllm_plugin_zero.executor.recordings import start_up_shapes
 from vllm_plugin_zero.stages.pipeline import supersets
 
 # A logit is held in 16 bits, in float32, and again by the sampler's kernels.
@@ -40,11 +39,11 @@ class ZeroCudaRunner(ZeroModelRunner):
         """Activations share the pool of vLLM's graphs, which hold no logits."""
         if config_blocker(self.vllm_config) is not None:
             return 0
-        sizes, drafts = batch_sizes(self.vllm_config), self.num_speculative_steps
-        recorded = sizes_by_drafts(sizes, draft_counts(self.vllm_config), on_demand=False)
+        recorded = recorded_sizes(self.vllm_config, on_demand=False)
         groups = start_up_shapes(recorded, partial(supersets, self.vllm_config))
         graphs = sum(1 + len(group) for group in groups)
-        logits = sizes[-1] * (drafts + 1) * self.vocab_size
+        tokens = max(sizes[-1] * (drafts + 1) for drafts, sizes in recorded.items())
+        logits = tokens * self.vocab_size
         return logits * _BYTES_PER_LOGIT + graphs * _BYTES_PER_GRAPH
 
 

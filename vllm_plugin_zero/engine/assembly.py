@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
-from vllm_plugin_zero.engine.batch_sizes import batch_sizes
+from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import first_reason
 from vllm_plugin_zero.engine.pacing import engine_switches
 from vllm_plugin_zero.executor import (
@@ -21,10 +21,10 @@ from vllm_plugin_zero.executor import (
 )
 from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Results
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.executor.recordings import Recordings, sizes_by_drafts
+from vllm_plugin_zero.executor.recordings import Recordings
 from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.attention import attention_blocker
-from vllm_plugin_zero.stages.drafters.registry import draft_counts, drafter_class
+from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
 
 # The logits processors that a stage serves.
@@ -52,16 +52,16 @@ def make_executor(
 ) -> tuple[Pipeline, ZeroOverheadExecutor]:
     config = runner.vllm_config
     switches = engine_switches(config)
-    sizes = batch_sizes(config)
-    workspace = _workspace(runner, device, sizes[-1], switches.max_rounds)
+    sizes = recorded_sizes(config, device.records_on_demand)
+    largest = max(map(max, sizes.values()))
+    workspace = _workspace(runner, device, largest, switches.max_rounds)
     drafter = None
     if name := drafter_class(config):
         drafter = resolve_obj_by_qualname(name)(runner, workspace)
     pipeline = Pipeline(runner, workspace, drafter)
     recorded = not config.model_config.enforce_eager
-    by_drafts = sizes_by_drafts(sizes, draft_counts(config), device.records_on_demand)
     recordings = Recordings(
-        pipeline.round, by_drafts, partial(supersets, config), COMMON_OPTIONS, recorded
+        pipeline.round, sizes, partial(supersets, config), COMMON_OPTIONS, recorded
     )
     return pipeline, ZeroOverheadExecutor(
         pipeline.round, recordings, config.max_concurrent_batches, not switches.no_thread

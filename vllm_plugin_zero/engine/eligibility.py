@@ -68,6 +68,6 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
             "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
             # Rounds sum a logprob's terms in another order than stock steps.
             "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
-            "no batch size to record": not batch_sizes(config),
+            "no batch size to record": not all(batch_sizes(config).values()),
         }
     )

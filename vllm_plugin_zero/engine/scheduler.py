@@ -33,7 +33,6 @@ from vllm_plugin_zero.engine.pacing import (
 from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
 from vllm_plugin_zero.stages import matchers
-from vllm_plugin_zero.stages.drafters.registry import draft_counts
 from vllm_plugin_zero.stages.matchers import Reasoning
 
 # A GPU prefills this many tokens in about the time of a round.
@@ -74,7 +73,8 @@ class ZeroScheduler(PrefillPacingScheduler):
         if hides_host(self.vllm_config):
             self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
         self._held_tokens = 0  # Of the prefill that the current step holds back.
-        self.tuner = DraftTuner(draft_counts(self.vllm_config), self._round_times)
+        self._sizes = batch_sizes(self.vllm_config)
+        self.tuner = DraftTuner([*self._sizes], self._round_times)
         # Each rank has its own scheduler there, so no clock may decide.
         launched = (
             self.parallel_config.distributed_executor_backend == "external_launcher"
@@ -82,7 +82,6 @@ class ZeroScheduler(PrefillPacingScheduler):
         if launched or self.dynamic_sd_lookup:
             del self.tuner.choices[1:]
         self.blocker = config_blocker(self.vllm_config)
-        self._max_rows = max(batch_sizes(self.vllm_config), default=0)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
         # In flight, with the time by which the device should have finished it.
         self._short_prefill: tuple[SchedulerOutput, float] | None = None
@@ -168,10 +167,15 @@ class ZeroScheduler(PrefillPacingScheduler):
         """Of the running batch, if it can burst while the host launches a prefill."""
         # A stock step waits until the host has guided each round of the burst before.
         guided = any(r.request_id in self._reasoning for r in self.running)
-        unfit = self.blocker or self._stock_only or len(self.running) > self._max_rows
+        unfit = self.blocker or self._stock_only or self._too_large(len(self.running))
         if guided or unfit or not self.switches.burst_ms:
             return None
         return self._round_times.estimate(len(self.running), 0)
+
+    def _too_large(self, batch_size: int) -> bool:
+        by_size = self.dynamic_sd_lookup
+        drafts = by_size[batch_size] if by_size else self.num_spec_tokens
+        return batch_size > self._sizes[drafts][-1]
 
     def _note_prefill(self, step: SchedulerOutput) -> None:
         short = step.total_num_scheduled_tokens <= _SHORT_PREFILL
@@ -236,7 +240,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         for request_id, reason in self._stock_only.items():
             if request_id in scheduled:
                 return StepPlan(fallback=reason)
-        if len(requests) > self._max_rows:
+        if self._too_large(len(requests)):
             return StepPlan(fallback="batch too large")
 
         limits, drafts = self._timed_limits(len(requests))

@@ -17,7 +17,6 @@ from vllm_plugin_zero.engine.messages import StepPlan
 from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.base import Trial
-from vllm_plugin_zero.stages.drafters.registry import draft_counts
 from vllm_plugin_zero.upstream.runner import BaseRunner
 
 # These stages' trials make the first batch. After each of its bursts the last request
@@ -36,7 +35,7 @@ class SelfCheckError(RuntimeError):
 
 def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) -> None:
     """`trials` has a request for each stage, by its name."""
-    start, counts = time.perf_counter(), draft_counts(runner.vllm_config)
+    start, counts = time.perf_counter(), [*batch_sizes(runner.vllm_config)]
     lengths = chain(counts, repeat(counts[-1]))
     plans = [StepPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
     first = {name: trials[name] for name in _FIRST_BATCH}
@@ -71,7 +70,7 @@ def _check_all(
     batch = MadeUpBatch(runner, length)
     prefill = max((len(trial.prompt) for _, trial in fitting), default=1) + drafts
     size = min(
-        batch_sizes(runner.vllm_config)[-1],
+        *map(max, batch_sizes(runner.vllm_config).values()),
         batch.capacity,
         runner.max_num_tokens // prefill,
     )

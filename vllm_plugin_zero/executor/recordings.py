@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from vllm_plugin_zero.executor.device import Graph, Replay
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.shapes import RoundShape, sparse
+from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
 from vllm_plugin_zero.log import logger
@@ -46,16 +46,8 @@ class Recording(NamedTuple):
     kinds: Callable[[], Sequence[SpecStepKind]]
 
 
-def sizes_by_drafts(
-    batch_sizes: Sequence[int], draft_counts: Sequence[int], on_demand: bool
-) -> dict[int, Sequence[int]]:
-    """Where each recording costs start-up time, shorter speculation gets fewer sizes."""
-    fewer = batch_sizes if on_demand else sparse(batch_sizes)
-    return dict.fromkeys(draft_counts, fewer) | {max(draft_counts): batch_sizes}
-
-
 def start_up_shapes(
-    sizes: dict[int, Sequence[int]], supersets: Supersets
+    sizes: dict[int, list[int]], supersets: Supersets
 ) -> Iterator[list[RoundShape]]:
     """In groups that share a first half. Large ones first, to share their memory."""
     for drafts, batch_sizes in sizes.items():
@@ -68,7 +60,7 @@ class Recordings:
     def __init__(
         self,
         round: Round,
-        sizes: dict[int, Sequence[int]],
+        sizes: dict[int, list[int]],
         supersets: Supersets,
         common_options: Sequence[frozenset[str]],
         enabled: bool,

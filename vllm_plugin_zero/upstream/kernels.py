@@ -85,7 +85,8 @@ BY_FEATURE: dict[str, dict[str, Original]] = {
         ),
         "gumbel_sample": Original(
             f"{_SAMPLE}.gumbel.gumbel_sample",
-            declined="use_fp64 logits_cache_source logits_cache_row_mapping bias",
+            declined="use_fp64 logits_cache_source logits_cache_row_mapping",
+            added={"bias": None},
         ),
         "greedy_argmax": Original(f"{_SAMPLE}.greedy_argmax.greedy_argmax"),
     },

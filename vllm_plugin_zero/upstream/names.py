@@ -22,5 +22,3 @@ DERIVED_FIELDS = {
     "_stop_token_ids_set": "stop_token_ids",
     "_watermarking_skipped": "watermarking",
 }
-
-CUDA_KERNELS = "vllm._C_stable_libtorch"

@@ -1,7 +1,6 @@
 """Stand-ins for vLLM's sampler."""
 
 import math
-from typing import Any
 
 import torch
 
@@ -49,7 +48,10 @@ def gumbel_sample(
     is_drafting: bool,
     logits_cache: torch.Tensor | None,
     logits_cache_col: torch.Tensor | None,
-) -> Any:
+    bias: torch.Tensor | None,
+) -> torch.Tensor:
+    if bias is not None:
+        logits = logits + bias
     arguments = logits, expanded_idx_mapping, temperature, seed, pos, apply_temperature
     return draw(*arguments, is_drafting, logits_cache, logits_cache_col)
 

@@ -6,7 +6,6 @@ The scheduler and the doctor read this too, so it names classes without importin
 from typing import NamedTuple
 
 from vllm.config import VllmConfig
-from vllm.v1.spec_decode.dynamic.utils import build_dynamic_sd_schedule_lookup
 
 _THEIRS, _OURS = "vllm.v1.worker.gpu.spec_decode.", f"{__package__}."
 
@@ -53,16 +52,6 @@ def drafter_class(config: VllmConfig) -> str | None:
     return None if registration is None else _OURS + registration.drafter
 
 
-def draft_counts(config: VllmConfig) -> list[int]:
-    """The numbers of drafts that a round may verify, in descending order."""
-    most, model = config.num_speculative_tokens, config.model_config
-    if (registration := _registration(config)) is None:
-        return [most]
-    if by_size := config.speculative_config.num_speculative_tokens_per_batch_size:
-        batch = config.scheduler_config.max_num_seqs
-        counts = build_dynamic_sd_schedule_lookup(by_size, batch, most)[1:]
-        return sorted(set(counts), reverse=True)
-    # vLLM's metadata for recurrent layers can be recorded only at the full length.
-    if model.is_hybrid or model.is_attention_free or not registration.shortens:
-        return [most]
-    return sorted({most, most // 2, 0}, reverse=True)
+def drafter_shortens(config: VllmConfig) -> bool:
+    registration = _registration(config)
+    return registration is not None and registration.shortens
