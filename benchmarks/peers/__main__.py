@@ -47,6 +47,13 @@ def against_llama_cpp(race: Race, titles: list[str]) -> None:
                 )
 
 
+def openvino(race: Race) -> None:
+    workload, title = race.random(1, 512, 1), "prefill-512 beside OpenVINO"
+    with race.started("ours", "OpenVINO") as peers:
+        race.run(title, {name: (peer, workload) for name, peer in peers.items()})
+    race.judge(title, "ours", ["OpenVINO"], 1.0)
+
+
 def top_p(race: Race) -> None:
     greedy = race.chat(prompts.CHAT[0], race.steps)
     sampled = replace(greedy, sampling=TOP_P)
@@ -88,11 +95,20 @@ MODELS = {"small": (common.SMALL, 64), "large": (common.LARGE, 16)}
 PLAIN = "batch-1", "batch-8", "batch-32", "context-2048", "prefill-512"
 OTHERS = {
     "accuracy": accuracy,
+    "openvino": openvino,
     "top-p": top_p,
     "slow-peers": slow_peers,
     "memory": memory,
 }
-DEFAULT = "batch-1", "batch-8", "batch-32", "prefill-512", "accuracy", "memory"
+DEFAULT = (
+    "batch-1",
+    "batch-8",
+    "batch-32",
+    "prefill-512",
+    "openvino",
+    "accuracy",
+    "memory",
+)
 
 
 def main() -> None:

@@ -170,6 +170,28 @@ class LlamaCpp:
             raise RuntimeError(f"llama_decode returned {status}")
 
 
+class OpenVino:
+    """OpenVINO GenAI, which here keeps no prompt, and so is raced only at prefill."""
+
+    def __init__(self, model: str, threads: int) -> None:
+        import openvino_genai as genai
+
+        scheduling = genai.SchedulerConfig()
+        scheduling.enable_prefix_caching, scheduling.max_num_batched_tokens = False, 2304
+        self.pipeline = genai.LLMPipeline(
+            model, "CPU", scheduler_config=scheduling, INFERENCE_NUM_THREADS=threads
+        )
+
+    def forget(self) -> None:
+        pass
+
+    def generate(self, prompts: Tokens, count: int, sampling: dict[str, Any]) -> Tokens:
+        from openvino import Tensor
+
+        ids = Tensor(np.array(prompts, np.int64))
+        return self.pipeline.generate(ids, max_new_tokens=count, ignore_eos=True).tokens
+
+
 @contextmanager
 def start(mode: Mode) -> Iterator[Started]:
     yield globals()[mode.name](**mode.llm_kwargs), {}

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds each peer in an environment of its own, under build/peers.
-# Without --all, only llama.cpp.
+# Without --all, only llama.cpp and OpenVINO.
 set -euo pipefail
 mkdir -p build/peers && cd build/peers
 
@@ -12,6 +12,9 @@ mkdir -p llama.cpp/source
 tar -xzf llama_cpp_python-*.tar.gz -C llama.cpp/source --strip-components 1
 CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_CUDA=OFF -DLLAVA_BUILD=OFF" \
     llama.cpp/bin/pip install --quiet ./llama.cpp/source psutil
+
+python3 -m venv openvino
+openvino/bin/pip install --quiet openvino-genai psutil
 
 [[ ${1:-} == --all ]] || exit 0
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from huggingface_hub import snapshot_download
 from tabulate import tabulate
 from transformers import AutoConfig, AutoTokenizer
 
@@ -33,9 +32,7 @@ WIDTHS: dict[str, tuple[str | None, list[str]]] = {
 class Race:
     def __init__(self, args: Namespace, model: str, steps: int, width: str) -> None:
         self.args, self.name, self.steps = args, model.split("/")[-1], steps
-        self.folder = snapshot_download(
-            model, allow_patterns=["*.json", "*.txt", "model.*"]
-        )
+        self.folder = common.download(model)
         self.config = AutoConfig.from_pretrained(self.folder)
         self.kv_bytes = CACHED_TOKENS * common.kv_bytes_per_token(self.config)
         self.width, (self.quantization, self.kinds) = width, WIDTHS[width]
@@ -64,6 +61,9 @@ class Race:
             options = {"kind": kind, "threads": threads, "flash_attention": bool(flash)}
             python = PEERS / "llama.cpp/bin/python"
             return Peer(python, "LlamaCpp", self._gguf(), options, {}, log)
+        if name == "OpenVINO":
+            python, file = PEERS / "openvino/bin/python", self._gguf(self.kinds[0])
+            return Peer(python, "OpenVino", file, {"threads": threads}, {}, log)
         env = {"OMP_NUM_THREADS": str(threads)}
         if name in ("transformers", "float32"):
             dtype = {"dtype": name} if name == "float32" else {}
@@ -88,10 +88,11 @@ class Race:
         env = {"VLLM_ZERO_OVERHEAD": "1"}
         return Peer(sys.executable, "Vllm", model or self.folder, engine, env, log)
 
-    def _gguf(self) -> Path:
-        if not (path := PEERS / f"{self.name}.bf16.gguf").exists():
+    def _gguf(self, kind: str = "bf16") -> Path:
+        """The converter makes 16 and 8 bits. llama.cpp's own race leaves the others."""
+        if not (path := PEERS / f"{self.name}.{kind}.gguf").exists():
             script = PEERS / "llama.cpp/source/vendor/llama.cpp/convert_hf_to_gguf.py"
-            flags = ["--outtype", "bf16", "--outfile", str(path)]
+            flags = ["--outtype", kind.lower(), "--outfile", str(path)]
             subprocess.run([sys.executable, script, self.folder, *flags], check=True)
         return path
 

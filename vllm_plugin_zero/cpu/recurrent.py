@@ -60,7 +60,8 @@ class CpuRecurrentMetadataBuilder(GDNAttentionMetadataBuilder):
             config.cache_config.enable_prefix_caching,
             drafts,
         )
-        if num_decode_draft_tokens_cpu is not None:  # It is -1 for a prefill.
+        if num_accepted_tokens is not None and num_decode_draft_tokens_cpu is not None:
+            # A prefill has -1 drafts.
             num_accepted_tokens = num_accepted_tokens * (num_decode_draft_tokens_cpu >= 0)
         blocks = table[:, : drafts + 1].contiguous()
         return RecurrentMetadata(

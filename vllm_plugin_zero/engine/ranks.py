@@ -33,5 +33,5 @@ class TensorParallelRanks:
         group = get_tp_group()
         values = [value] * group.world_size
         if group.world_size > 1:
-            torch.distributed.allgather_object(values, value, group.cpu_group)
+            torch.distributed.all_gather_object(values, value, group.cpu_group)
         return values

@@ -1,7 +1,6 @@
-"""Turns vLLM's decode steps into bursts, and keeps its token counts right."""
+"""Turns vLLM's decode steps into bursts."""
 
 import math
-import time
 from functools import cache
 from typing import Any
 
@@ -12,6 +11,8 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
+from vllm_plugin_zero.engine import booking
+from vllm_plugin_zero.engine.admission import AdmissionScheduler, device_wait
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.draft_tuner import DraftTuner
 from vllm_plugin_zero.engine.eligibility import config_blocker
@@ -23,33 +24,21 @@ from vllm_plugin_zero.engine.messages import (
     get_plan,
     set_plan,
 )
-from vllm_plugin_zero.engine.overlap import Overlap, Queued
+from vllm_plugin_zero.engine.overlap import Queued
 from vllm_plugin_zero.engine.pacing import (
-    RoundTimes,
-    engine_switches,
-    hides_host,
     round_limits,
 )
-from vllm_plugin_zero.engine.prefill_pacing import PrefillPacingScheduler
 from vllm_plugin_zero.engine.reporting import StepReporter
 from vllm_plugin_zero.stages import matchers
 from vllm_plugin_zero.stages.matchers import Reasoning
 
-# A GPU prefills this many tokens in about the time of a round.
-_SHORT_PREFILL = 256
 # While the engine's thread works, the thread that makes a grammar's masks may wait for
 # the GIL. So such bursts are this many times as long as it takes to hide the host.
 _GUIDED_LENGTH = 4
 
 
-class ZeroScheduler(PrefillPacingScheduler):
-    """vLLM schedules one token for each request; we add the burst's other rounds.
-
-    Their KV slots come from the blocks left over. Under async scheduling their tokens
-    are also booked at once, because the next step is scheduled before this one
-    returns and the runner takes the counts as upper bounds. The output then
-    settles the difference.
-    """
+class ZeroScheduler(AdmissionScheduler):
+    """vLLM schedules one token for each request; we add the burst's other rounds."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> "ZeroScheduler":
         is_async = vllm_config.scheduler_config.async_scheduling
@@ -65,14 +54,6 @@ class ZeroScheduler(PrefillPacingScheduler):
         allowlist.unclaimed_fields(SamplingParams)  # Any warning belongs to start-up.
         instance = self.vllm_config.instance_id
         matchers.SCHEDULER_MANAGERS[instance] = self.structured_output_manager
-        self.switches = engine_switches(self.vllm_config)
-        self._round_times = RoundTimes()
-        # Until a burst has come back, the worker may be running plans as stock steps.
-        self._worker_bursts = self._last_was_burst = False
-        self.overlap: Overlap | None = None
-        if hides_host(self.vllm_config):
-            self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
-        self._held_tokens = 0  # Of the prefill that the current step holds back.
         self._sizes = batch_sizes(self.vllm_config)
         self.tuner = DraftTuner([*self._sizes], self._round_times)
         # Each rank has its own scheduler there, so no clock may decide.
@@ -83,8 +64,6 @@ class ZeroScheduler(PrefillPacingScheduler):
             del self.tuner.choices[1:]
         self.blocker = config_blocker(self.vllm_config)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
-        # In flight, with the time by which the device should have finished it.
-        self._short_prefill: tuple[SchedulerOutput, float] | None = None
         self._seeded: set[str] = set()
         # As it was on arrival, since a worker follows a request from its first token.
         self._reasoning: dict[str, Reasoning] = {}
@@ -116,73 +95,18 @@ class ZeroScheduler(PrefillPacingScheduler):
             if not (request := self.requests[request_id]).is_prefill_chunk:
                 # vLLM counts this step first, and then skips the request in it.
                 request.next_decode_eligible_step = self.current_step + 2
-        if (overlap := self.overlap) is None:
-            return super().schedule(throttle_prefills)
+        return super().schedule(throttle_prefills)
 
-        due = self._prefill_tokens_due()
-        decoding = any(not request.is_prefill_chunk for request in self.running)
-        seconds = self._round_seconds() if due and decoding else None
-        held = seconds is not None and overlap.holds_back(due, seconds)
-        self._held_tokens = due if held else 0
-        if held:  # With requests left waiting, vLLM would ignore `throttle_prefills`.
-            self.prefill_capacity_bound = False
-        step = super().schedule(throttle_prefills or held)
-
-        queued, size = Queued(held=held), len(step.num_scheduled_tokens)
-        if (plan := get_plan(step)).rounds and self._worker_bursts:
-            each = self._round_times.estimate(size, plan.drafts) or 0.0
-            queued = Queued(burst_seconds=plan.rounds * each, held=held)
-        elif plan.prefill:
-            covered = seconds is not None and overlap.covers(due, seconds)
-            queued = Queued(prefill_tokens=max(due, 1), covered=covered)
-            if not covered:
-                self._note_prefill(step)
-        overlap.launched(queued, due > 0, decoding)
-        return step
-
-    def should_schedule(self) -> bool:
-        # The engine plans a step before it hands out the last one's tokens. If a short
-        # prefill took longer to launch than to run, its first token is ready now.
-        if self._short_prefill and time.perf_counter() > self._short_prefill[1]:
-            return False
-        if self.overlap and not self.overlap.has_room():
-            return False
-        return super().should_schedule()
-
-    def _prefill_tokens_due(self) -> int:
-        """About how many tokens of prompts vLLM would schedule now."""
-        tokens = sum(
-            r.num_tokens - r.num_computed_tokens
-            for r in self.running
-            if r.is_prefill_chunk
-        )
-        if self.waiting:
-            admitted = min(
-                self.max_num_active_reqs - len(self.running), len(self.waiting)
-            )
-            tokens += admitted * self.waiting.peek_request().num_tokens
-        return min(tokens, self.max_num_scheduled_tokens)
-
-    def _round_seconds(self) -> float | None:
-        """Of the running batch, if it can burst while the host launches a prefill."""
+    def can_cover_prefill(self) -> bool:
         # A stock step waits until the host has guided each round of the burst before.
         guided = any(r.request_id in self._reasoning for r in self.running)
         unfit = self.blocker or self._stock_only or self._too_large(len(self.running))
-        if guided or unfit or not self.switches.burst_ms:
-            return None
-        return self._round_times.estimate(len(self.running), 0)
+        return not (guided or unfit)
 
     def _too_large(self, batch_size: int) -> bool:
         by_size = self.dynamic_sd_lookup
         drafts = by_size[batch_size] if by_size else self.num_spec_tokens
         return batch_size > self._sizes[drafts][-1]
-
-    def _note_prefill(self, step: SchedulerOutput) -> None:
-        short = step.total_num_scheduled_tokens <= _SHORT_PREFILL
-        if short and step.scheduled_new_reqs and self.switches.burst_ms:
-            seconds = self._round_times.estimate(len(step.num_scheduled_tokens), 0)
-            if seconds is not None:  # It may be queued behind one more round.
-                self._short_prefill = step, time.perf_counter() + 2 * seconds
 
     def _timed_limits(self, batch_size: int) -> tuple[dict[str, int], int]:
         """Bounds on a burst's rounds, and the drafts that each round verifies."""
@@ -222,7 +146,7 @@ class ZeroScheduler(PrefillPacingScheduler):
             step.has_structured_output_spec_decode = False
             step.pending_structured_output_tokens = False
         if plan.rounds and self.scheduler_config.async_scheduling:
-            self._book(step, plan)
+            booking.book(self, step, plan)
 
     def _plan(self, step: SchedulerOutput) -> StepPlan:
         scheduled = step.num_scheduled_tokens
@@ -280,27 +204,11 @@ class ZeroScheduler(PrefillPacingScheduler):
         )
         return max(math.ceil(rounds), 1)
 
-    def _book(self, step: SchedulerOutput, plan: StepPlan) -> None:
-        for request_id, scheduled in step.num_scheduled_tokens.items():
-            request = self.requests[request_id]
-            room = self.max_model_len - 1 - request.num_computed_tokens
-            plan.booked[request_id] = extra = max(min(plan.tokens - scheduled, room), 0)
-            request.num_computed_tokens += extra
-            request.num_in_flight_tokens += extra
-            request.num_output_placeholders += extra
-            # Each round yields at least one token, as each of vLLM's steps does.
-            request.num_output_placeholder_steps += plan.rounds - 1
-
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         plan, output = get_plan(scheduler_output), model_runner_output
-        if self._short_prefill and self._short_prefill[0] is scheduler_output:
-            self._short_prefill = None
-        queued = Queued(follows=() if self._last_was_burst else None)
-        if self.overlap:
-            queued = self.overlap.queue.popleft()
-        self._last_was_burst = isinstance(output, BurstOutput)
+        queued = self._returned(scheduler_output, isinstance(output, BurstOutput))
         notes = get_notes(output)
         self._preparing.difference_update(notes.prepared)
         self._stock_only |= {
@@ -308,7 +216,7 @@ class ZeroScheduler(PrefillPacingScheduler):
         }
         if isinstance(output, BurstOutput):
             self._worker_bursts = True
-            self._settle(scheduler_output, plan, output)
+            booking.settle(self, scheduler_output, plan, output)
             self._observe(queued, plan, output)
             # Clear the scheduled drafts: vLLM would count the burst's tokens as one
             # verification, and subtract its rejections a second time.
@@ -319,47 +227,26 @@ class ZeroScheduler(PrefillPacingScheduler):
         return super().update_from_output(scheduler_output, output)
 
     def _observe(self, queued: Queued, plan: StepPlan, output: BurstOutput) -> None:
-        size, timing, waited = len(output.req_ids), output.timing, 0.0
+        size, timing = len(output.req_ids), output.timing
         if not output.rounds_run:
             return
         seconds = timing.busy / output.rounds_run
         self._round_times.observe(size, plan.drafts, seconds)
-        if queued.follows is not None:
-            rounds = sum(max(tokens / _SHORT_PREFILL, 1) for tokens in queued.follows)
-            waited = max(timing.waited - rounds * seconds, 0.0)
         if any(output.sampled_token_ids):  # Or all had ended in the burst before.
-            self._reporter.burst(plan, output, waited)
+            self._reporter.burst(
+                plan, output, device_wait(queued, timing.waited, seconds)
+            )
         if self.overlap and timing.host is not None:
             self.overlap.observe(queued, size, timing.host)
         if plan.drafts and output.log is not None:
             self.tuner.observe(output.log)
-
-    def _settle(self, step: SchedulerOutput, plan: StepPlan, output: BurstOutput) -> None:
-        """Make the counts what they would be had vLLM scheduled each returned token."""
-        for request_id, tokens in zip(
-            output.req_ids, output.sampled_token_ids, strict=True
-        ):
-            if (request := self.requests.get(request_id)) is None:
-                continue
-            booked = plan.booked.get(request_id, 0)
-            request.num_in_flight_tokens -= booked
-            if request.num_stale_output_tokens > 0:
-                # Preempted since, which reset the other counts.
-                request.num_stale_output_tokens -= booked
-                continue
-            surplus = step.num_scheduled_tokens[request_id] + booked - len(tokens)
-            request.num_computed_tokens -= surplus
-            if request.num_output_placeholders > 0:
-                request.num_output_placeholders -= surplus
-                # vLLM counts off one more step, but only if there is a token.
-                request.num_output_placeholder_steps -= plan.rounds - bool(tokens)
 
     def append_tokens(
         self, request: Request, tokens: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
         """Checking token by token would be most of the host's work for a large burst."""
         head = tokens[:-1]
-        if not head or is_stale or _may_stop(request, head, self.max_model_len):
+        if not head or is_stale or booking.may_stop(request, head, self.max_model_len):
             return super().append_tokens(request, tokens, is_stale)
         request.append_output_token_ids(head)
         if request.num_output_placeholders > 0:
@@ -369,19 +256,6 @@ class ZeroScheduler(PrefillPacingScheduler):
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
         return self._reporter.amend(super().make_stats(*args, **kwargs))
-
-
-def _may_stop(request: Request, tokens: list[int], max_model_len: int) -> bool:
-    """False only if vLLM's `check_stop` would pass each of `tokens`."""
-    params = request.sampling_params
-    return bool(
-        params.eos_token_id in tokens
-        or not params.stop_token_ids_set.isdisjoint(tokens)
-        or request.num_output_tokens + len(tokens) >= request.max_tokens
-        or request.num_tokens + len(tokens) >= max_model_len
-        or params.repetition_detection is not None
-        or params.extra_args  # Stop sequences.
-    )
 
 
 @cache

@@ -47,7 +47,7 @@ class ForcedText:
         while taken < self._most_tokens and (allowed := self._allowed(matcher)):
             longest = max(allowed, key=len)
             rivals = [word for word in allowed if not longest.startswith(word)]
-            text += commonprefix([longest, *rivals])  # noqa: RUF071  # These are no paths.
+            text += commonprefix([longest, *rivals]) or b""  # noqa: RUF071
             if rivals or not matcher.accept_token(allowed[longest]):
                 break
             taken += 1

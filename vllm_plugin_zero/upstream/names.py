@@ -1,5 +1,7 @@
 """Private names that other packages patch or list."""
 
+CUSTOM_OPS = "vllm._custom_ops"
+
 # Methods of `LLM`.
 RUN_ENGINE = "_run_engine"
 RUN_POOLING_ENGINE = "_run_tiling_engine"

@@ -49,7 +49,7 @@ def _span(sequences: Any, index: int) -> tuple[int, int, bool]:
 
 
 @inlined
-def _accepted(sequences: Any, index: int) -> int:
+def _accepted(sequences: Any, index: int) -> Any:
     return np.int64(sequences.accepted[index]) if address_of(sequences.accepted) else 0
 
 

@@ -1,18 +1,21 @@
 """The C++ kernels that DFlash calls directly, to turn hidden states into keys."""
 
+from importlib import import_module
+
 import torch
-from vllm import _custom_ops
 
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.upstream import names
 
 
 def apply() -> None:
     reason = "it calls a C++ kernel that the PyPI wheel lacks"
-    apply_hijack(_custom_ops, "rms_norm", _rms_norm, reason=reason)
-    apply_hijack(_custom_ops, "rotary_embedding", _rotary_embedding, reason=reason)
+    ops = import_module(names.CUSTOM_OPS)
+    apply_hijack(ops, "rms_norm", _rms_norm, reason=reason)
+    apply_hijack(ops, "rotary_embedding", _rotary_embedding, reason=reason)
 
 
 def _rms_norm(
