@@ -15,13 +15,14 @@ from typing import Any
 
 from benchmarks import arrivals, busy, common, live, schemas
 from benchmarks.gpu_check.engines import DEEP_QUEUE
-from benchmarks.gpu_check.models import save_config, save_eagle3
+from benchmarks.gpu_check.models import save_config, save_drafter
 from benchmarks.server import serve
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Workload
 from vllm_plugin_zero.cli.harness import off_and_on, random_workload, take_turns
 
 Figures = dict[str, Any]
-MODEL, CONTROLS = "Qwen3-0.6B", "tests.mock_gpu.scripted_model.Controls"
+MODEL, HYBRID = "Qwen3-0.6B", "Qwen3.5-0.8B"
+CONTROLS = "tests.mock_gpu.scripted_model.Controls"
 ROUNDS_MS, BATCHES = (0.7, 1.5, 6.0), (1, 8, 64, 256)
 # Requests a second, and requests in all.
 LOADS = {"light": (20, 300), "middle": (60, 600)}
@@ -100,24 +101,24 @@ def started(
     kind: str, args: Namespace, tuned: bool = False, **options: Any
 ) -> Iterator[list[EngineProcess]]:
     """The switch off, and on. With `tuned`, also stock vLLM at its best."""
-    config = save_config(MODEL, args.out / MODEL, tiny=False)
+    model = HYBRID if kind == "mtp" else MODEL
+    config = save_config(model, args.out / model, tiny=False)
     kwargs = {
-        "model": str(args.out / MODEL),
+        "model": str(args.out / model),
         "load_format": "dummy",
         "enable_prefix_caching": False,
         "max_model_len": 2048,
         "max_num_seqs": BATCHES[-1],
         "worker_extension_cls": CONTROLS,
     }
-    if kind == "eagle3":
-        kwargs["speculative_config"] = save_eagle3(config, args.out / "eagle3")
+    if kind in ("eagle3", "mtp", "dflash"):
+        kwargs["speculative_config"] = save_drafter(kind, config, args.out / kind)
     off, _, on = off_and_on(kwargs | options)
     best = replace(off, name="tuned", llm_kwargs=kwargs | options | TUNED)
     with ExitStack() as stack:
         engines = []
-        for mode in (off, on, best)[
-            : 2 + tuned
-        ]:  # One after the other, to share the compile cache.
+        # One after the other, to share the compile cache.
+        for mode in (off, on, best) if tuned else (off, on):
             log = args.out / f"modelled-{kind}-{mode.name}.log"
             engines.append(stack.enter_context(closing(EngineProcess(mode, log))))
             print(f"{kind}, {mode.name}: {engines[-1].facts}", flush=True)
@@ -177,6 +178,22 @@ def round_times(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
                 yield label, figures
 
 
+def drafter(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
+    graphs = GRAPHS | {"decode_cudagraph_capture_request_sizes": [1, 8, 64]}
+    options = {"compilation_config": graphs, "max_num_seqs": 64}
+    with started(kind, args, skip_tokenizer_init=True, **options) as engines:
+        set_round_time(engines, 1.5)
+        for batch in BATCHES[:3]:
+            workload = random_workload(batch, arrivals.PROMPT_LEN, 512, 1000)
+            figures = steady(engines, workload, args.repeats)
+            show(label := f"{kind}, batch {batch}", figures)
+            common.verdict("throughput", figures["speedup"], at_least=0.99)
+            common.verdict("idle", figures["on"]["idle"], at_most=0.02)
+            most = round(figures["off"]["kernels"], 1)
+            common.verdict("kernels", round(figures["on"]["kernels"], 1), at_most=most)
+            yield label, figures
+
+
 def under_load(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
     options = {"compilation_config": GRAPHS, "max_model_len": 4608}
     with started(kind, args, True, skip_tokenizer_init=True, **options) as engines:
@@ -232,6 +249,8 @@ def served(args: Namespace) -> Iterator[tuple[str, Figures]]:
 PARTS: dict[str, Callable[[Namespace], Iterator[tuple[str, Figures]]]] = {
     "plain": partial(round_times, "plain"),
     "eagle3": partial(round_times, "eagle3"),
+    "mtp": partial(drafter, "mtp"),
+    "dflash": partial(drafter, "dflash"),
     "options": partial(request_options, "options"),
     "busy": partial(under_load, "plain"),
     "busy-eagle3": partial(under_load, "eagle3"),

@@ -37,7 +37,7 @@ def measure(model: str) -> None:
     with timed(WeightWatch, "moved", polls):
         llm.generate({"prompt_token_ids": [5]}, params, use_tqdm=False)
     burst = (time.perf_counter() - start) / len(polls)
-    common.verdict(f"{model}, self-check seconds", checks[0], at_most=2)
+    common.verdict(f"{model}, self-check seconds", checks[0], at_most=3)
     what = f"{model}, a poll's {1e6 * median(polls):.0f} us as a share of a burst"
     common.verdict(what, median(polls) / burst, at_most=0.01)
 

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from benchmarks import common
-from benchmarks.gpu_check.models import DRAFTS, save_config, save_eagle3
-from benchmarks.speculation import NGRAM
+from benchmarks.gpu_check.models import save_config, save_drafter, state_bytes
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode
 
 # Stock vLLM's own remedies for a slow host.
@@ -47,7 +46,8 @@ class Engines:
     def _share(self, model: str) -> float:
         head, layers = common.weight_counts(config := self.config(model))
         kv = self.batches[-1] * _TOKENS_PER_REQUEST * common.kv_bytes_per_token(config)
-        needed = 2 * (2 * head + layers) + kv + _HEADROOM
+        states = self.batches[-1] * state_bytes(config)
+        needed = 2 * (2 * head + layers) + kv + states + _HEADROOM
         return min(needed / torch.cuda.mem_get_info()[1], 0.9)
 
     def _start(self, model: str, mode: str) -> None:
@@ -64,10 +64,9 @@ class Engines:
         }
         if self.tiny:
             kwargs["max_num_batched_tokens"] = 64
-        if drafter == "eagle3":
-            kwargs["speculative_config"] = save_eagle3(config, self.folder / model)
-        elif drafter:
-            kwargs["speculative_config"] = NGRAM | {"num_speculative_tokens": DRAFTS}
+        if drafter:
+            folder = self.folder / model
+            kwargs["speculative_config"] = save_drafter(drafter, config, folder)
         if self.gpu:
             kwargs["gpu_memory_utilization"] = share = self._share(model)
             while share + sum(self._share(name) for name, _ in self._running) > 0.95:

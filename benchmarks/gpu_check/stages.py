@@ -119,4 +119,7 @@ STAGES: dict[str, Callable[[Engines], Outcome]] = {
         for shape in SHAPES
         for drafter in ("", "+eagle3", "+ngram")
     },
+    **{
+        model: partial(decode, model) for model in ("Qwen3.5-0.8B+mtp", f"{FIRST}+dflash")
+    },
 }

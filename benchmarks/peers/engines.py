@@ -68,20 +68,12 @@ def _chosen(logits: np.ndarray, tokens: list[int]) -> list[float]:
 
 
 class Transformers:
-    def __init__(self, model: str, dtype: str = "bfloat16") -> None:
+    """The reference for accuracy."""
+
+    def __init__(self, model: str) -> None:
         from transformers import AutoModelForCausalLM
 
-        self.model = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
-
-    def forget(self) -> None:
-        pass  # It keeps nothing.
-
-    def generate(self, prompts: Tokens, count: int, sampling: dict[str, Any]) -> Tokens:
-        import torch
-
-        ids = torch.tensor(prompts)
-        lengths = {"min_new_tokens": count, "max_new_tokens": count}
-        return self.model.generate(ids, **lengths)[:, ids.shape[1] :].tolist()
+        self.model = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
 
     def logprobs(self, tokens: list[int]) -> list[float]:
         import torch
