@@ -119,6 +119,17 @@ def publish(width):
     return rows_with_gaps(), drafts, lens, count, requests(width), ints(0, 9, ROWS)
 
 
+def void_finished(width):
+    context, queries = longs(0, 99, BATCH * width), longs(0, 99, BATCH * (width + 1))
+    sampled = ints(0, 9, BATCH * width)
+    return rows_with_gaps(), context, width, queries, width + 1, sampled, width
+
+
+def find_states(width):
+    inputs = rows_with_gaps(), ints(1, 33, BATCH), ints(1, 99, BATCH, 4 + width), 8
+    return *inputs, ints(1, 5, ROWS), ints(1, 9, BATCH, width), ints(0, 9, BATCH)
+
+
 def measure_ngram(width):
     scores, total_len = longs(-200, 200, BATCH, width).clamp(min=0), ints(50, 60, ROWS)
     return rows_with_gaps(), scores, total_len, ints(0, 9, BATCH), width, LENGTH + 1
@@ -168,7 +179,8 @@ KERNELS = {
     for module, makers in {
         "prepare": [prepare],
         "commit": [commit],
-        "drafter": [publish],
+        "drafter": [publish, void_finished],
+        "recurrent_state": [find_states],
         "ngram": [measure_ngram],
         "logprobs": [keep_logprobs],
         "logprob_token_ids": [keep_named],

@@ -114,7 +114,7 @@ def _weight_bytes(model: "ModelConfig") -> float:
     try:
         with torch.device("meta"):
             skeleton = AutoModel.from_config(model.hf_text_config)
-    except Exception:  # So can a config that vLLM has replaced with its own.
+    except Exception:  # An unknown or replaced config can raise anything.
         return 0
     size = model.dtype.itemsize
     if model.quantization is not None:

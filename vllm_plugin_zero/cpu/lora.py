@@ -13,7 +13,7 @@ Tensors = Sequence[torch.Tensor]
 
 
 class CpuPunicaWrapper(BasePunicaWrapper):
-    """It reads each token's adapter from memory, so that one recording serves all."""
+    """Reads each token's adapter from memory, so that one recording serves all."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)

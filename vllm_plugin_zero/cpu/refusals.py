@@ -37,7 +37,7 @@ def _print_briefly(original: Callable[..., None], *exception: Any) -> None:
 
 def check(config: "VllmConfig") -> None:
     """Raise for all that can be told from the configuration."""
-    # These import vLLM.
+    # Imported late: this module loads before vLLM can be imported.
     from vllm_plugin_zero.engine.setup import has_known_recurrence
     from vllm_plugin_zero.upstream import contract
 

@@ -124,5 +124,6 @@ class CudaDevice:
         torch.cuda.set_stream(stream)
 
     def bind_thread(self) -> None:
-        torch.cuda.set_device(self.torch_device)  # Or it opens a context on GPU 0.
+        # Otherwise this thread opens a context on GPU 0.
+        torch.cuda.set_device(self.torch_device)
         torch.cuda.set_stream(zero_overhead_stream(self.torch_device))

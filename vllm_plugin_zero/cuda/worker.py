@@ -26,7 +26,7 @@ class ZeroCudaRunner(ZeroModelRunner):
     def capture_model(self, *, profile_only: bool = False) -> int:
         """Recording here lets vLLM size the KV cache around our graphs too."""
         used = super().capture_model(profile_only=profile_only)
-        if profile_only:  # That KV cache is about to be thrown away.
+        if profile_only:  # The profile's KV cache is about to be thrown away.
             return used + self._estimate_round_bytes()
         free = torch.accelerator.get_memory_info()[0]
         self.zero_device.graph_manager = self.cudagraph_manager

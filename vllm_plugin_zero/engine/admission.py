@@ -88,7 +88,7 @@ class AdmissionScheduler(PrefillPacingScheduler):
         short = step.total_num_scheduled_tokens <= _SHORT_PREFILL
         if short and step.scheduled_new_reqs and self.switches.burst_ms:
             seconds = self._round_times.estimate(len(step.num_scheduled_tokens), 0)
-            if seconds is not None:  # It may be queued behind one more round.
+            if seconds is not None:  # The prefill may be queued behind one more round.
                 self._short_prefill = step, time.perf_counter() + 2 * seconds
 
     def _returned(self, step: SchedulerOutput, was_burst: bool) -> Queued:

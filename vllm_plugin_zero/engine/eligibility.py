@@ -11,8 +11,8 @@ from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.options import unlisted_option
 
-# They need nothing from inside a decode step, and read a request's tokens and blocks
-# from the scheduler's own counts.
+# KV connectors that need nothing from inside a decode step, and that read a request's
+# tokens and blocks from the scheduler's own counts.
 _CONNECTORS = (
     *("NixlConnector", "NixlPullConnector", "OffloadingConnector"),
     *("ExampleConnector", "DecodeBenchConnector"),

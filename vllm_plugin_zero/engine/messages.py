@@ -47,9 +47,9 @@ def get_plan(step: SchedulerOutput) -> StepPlan:
 class Notes(NamedTuple):
     """What a worker tells the scheduler about some requests, beside their tokens."""
 
-    # Its stages are ready for these, which the scheduler has been holding back.
+    # Requests that the scheduler has held back, and whose stages are now ready.
     prepared: Sequence[str] = ()
-    # These must take stock steps from now on, each for its reason.
+    # Requests that must take stock steps from now on, each with its reason.
     declined: Mapping[str, str] = {}
     # The step's results for these are void, each for its cause.
     failed: Mapping[str, str] = {}
@@ -72,5 +72,5 @@ class BurstOutput(NotedOutput):
     rounds_run: int = 0
     timing: BurstTiming = field(default_factory=BurstTiming)
     log: np.ndarray | None = None  # As in BurstResult.
-    # As there too, but only if vLLM has not taken them, as during the self-check.
+    # Set only if vLLM's connector has not taken them, as during the self-check.
     routed_experts: np.ndarray | None = None

@@ -63,7 +63,7 @@ class Overlap:
         """Whether a burst should go ahead of a prefill. Never twice in a row."""
         if self._stalled or self._last.held:
             return False
-        if not self.prefill_times:  # Only a burst can measure them.
+        if not self.prefill_times:  # A prefill's host time is measured between bursts.
             return self._last.prefill_tokens > 0
         needed = self.prefill_times.mean(tokens)
         return needed > max(round_seconds, 2 * self._last.burst_seconds)

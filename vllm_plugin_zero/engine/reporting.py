@@ -20,7 +20,7 @@ class StepReporter:
 
     def __init__(self, scheduler: Scheduler, blocker: str | None) -> None:
         self._scheduler = scheduler
-        self._logged = {blocker}  # Start-up has named that one.
+        self._logged = {blocker}  # Start-up has already logged the blocker.
         self._counts: dict[str, Any] = {}
         self._speculation: SpecDecodingStats | None = None
         self._work: PerfStats | None = None

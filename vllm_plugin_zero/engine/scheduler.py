@@ -65,7 +65,7 @@ class ZeroScheduler(AdmissionScheduler):
         self.blocker = config_blocker(self.vllm_config)
         self._stock_only: dict[str, str] = {}  # Request id -> reason.
         self._seeded: set[str] = set()
-        # As it was on arrival, since a worker follows a request from its first token.
+        # Each structured request's state on arrival: a worker follows from token one.
         self._reasoning: dict[str, Reasoning] = {}
         # Admitted, but not yet to be decoded: a worker is compiling their grammar.
         self._preparing: set[str] = set()
@@ -232,7 +232,8 @@ class ZeroScheduler(AdmissionScheduler):
             return
         seconds = timing.busy / output.rounds_run
         self._round_times.observe(size, plan.drafts, seconds)
-        if any(output.sampled_token_ids):  # Or all had ended in the burst before.
+        # A burst queued past every request's end is empty.
+        if any(output.sampled_token_ids):
             self._reporter.burst(
                 plan, output, device_wait(queued, timing.waited, seconds)
             )

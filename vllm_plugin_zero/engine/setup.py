@@ -17,7 +17,7 @@ TIMED_PREFILL = "_zero_timed_prefill"
 
 def install_engine(config: "VllmConfig", worker: str) -> None:
     """Classes that the user or the model chose stay. vLLM calls this repeatedly."""
-    # It imports vLLM's platform, which is still being chosen when this module loads.
+    # Imported late: vLLM's platform is still being chosen when this module loads.
     from vllm_plugin_zero.engine.pacing import hides_host
 
     parallel, scheduling = config.parallel_config, config.scheduler_config

@@ -17,7 +17,7 @@ from vllm_plugin_zero.executor.timeline import BurstTiming
 @dataclass
 class BurstResult:
     updates: list[QueryUpdate]
-    rounds: int  # Those that ran.
+    rounds: int  # The rounds that ran, which may be fewer than planned.
     timing: BurstTiming
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.

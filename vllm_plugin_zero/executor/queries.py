@@ -50,7 +50,7 @@ class QueryUpdate(NamedTuple):
     position: int  # Tokens in the request afterwards; 0 if it was already done.
     tokens: list[int]
     done: bool
-    rounds: int  # Those that it took part in.
+    rounds: int  # The rounds that this request took part in.
 
 
 @dataclass

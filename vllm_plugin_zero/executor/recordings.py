@@ -70,7 +70,7 @@ class Recordings:
         self._supersets, self._common_options = supersets, common_options
         self._sizes = sizes  # By the number of drafts.
         self.by_shape: dict[RoundShape, Recording] = {}
-        # These run unrecorded, since the scheduler has counted on their burst.
+        # Shapes that failed to record. A burst that is already booked runs unrecorded.
         self.failed: set[RoundShape] = set()
 
     def find(self, batch_size: int, drafts: int, options: frozenset[str]) -> RoundShape:

@@ -9,7 +9,7 @@ from vllm_plugin_zero.executor.state_machine import SpecStepKind
 
 
 class Round:
-    """It has two halves: up to the logits, and from there on.
+    """A round has two halves: up to the logits, and from there on.
 
     The first does not depend on sampling options, so one recording of it serves them
     all. And the host can guide the second while the device runs the first.

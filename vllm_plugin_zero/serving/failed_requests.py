@@ -38,7 +38,7 @@ def _update(
 
 
 def _blocks(scheduler: Scheduler, step: SchedulerOutput, request_id: str) -> set[int]:
-    """Those that it holds, and those that the step gave it, in case it has left since."""
+    """The request's blocks, and the step's grant in case the request has left since."""
     cached = step.scheduled_cached_reqs
     granted = dict(zip(cached.req_ids, cached.new_block_ids, strict=True))
     granted |= {new.req_id: new.block_ids for new in step.scheduled_new_reqs}

@@ -21,7 +21,7 @@ from vllm.v1.engine import EngineCoreRequest
 
 # A field's name, and the rest of a sentence that says what is wrong with it.
 Fault = tuple[str, str]
-Field = tuple[str, Any, Any]  # Its name, type and default.
+Field = tuple[str, Any, Any]  # A field's name, type and default.
 
 _INT32, _INT64, _FLOAT32 = np.iinfo(np.int32), np.iinfo(np.int64), np.finfo(np.float32)
 _FLOAT32_TINY, _FLOAT32_MAX = float(_FLOAT32.tiny), float(_FLOAT32.max)

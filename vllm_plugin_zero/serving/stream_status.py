@@ -24,7 +24,7 @@ def apply() -> None:
 def _patch_handlers(
     original: Callable[..., None], self: AsyncLLM, *args: Any, **kwargs: Any
 ) -> None:
-    # These take a second to import, which `LLM` and the workers are spared.
+    # Imported late: the server takes a second, which `LLM` and the workers are spared.
     from vllm.entrypoints.generate.base.serving import GenerateBaseServing
     from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 

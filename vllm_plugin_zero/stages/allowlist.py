@@ -24,7 +24,7 @@ OUTSIDE_ROUNDS = (
     # A prefill's.
     *("prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"),
     "routed_experts_prompt_start",
-    # It takes effect only in an engine that never bursts.
+    # Watermarking needs an engine option that rules out bursts.
     "watermarking",
 )
 

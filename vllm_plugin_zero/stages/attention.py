@@ -20,14 +20,14 @@ _UPDATED = {
     "FlashInferMetadataBuilder",
     "TritonAttentionMetadataBuilder",
 }
-# Their metadata for decoding holds nothing but views of those buffers.
+# Builders whose metadata for decoding holds only views of the input buffers.
 _VIEWS = {
     "CutlassMLAMetadataBuilder",
     "FlashInferMLAMetadataBuilder",
     "TokenspeedMLAMetadataBuilder",
     "TritonMLAMetadataBuilder",
 }
-# These plan their tiles on the device, from the lengths.
+# Builders that plan their tiles on the device, from the lengths.
 _REBUILT = {"FlashAttnMLAMetadataBuilder", "FlashMLAMetadataBuilder"}
 # `recurrent_state.py` refreshes these.
 _RECURRENT = {

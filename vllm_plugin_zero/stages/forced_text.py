@@ -33,7 +33,7 @@ class ForcedText:
         text = b""
         if isinstance(grammar, XgrammarGrammar):
             text = self._follow_masks(grammar)
-        elif isinstance(grammar, GuidanceGrammar):  # It computes this for each mask too.
+        elif isinstance(grammar, GuidanceGrammar):  # Bounded by llguidance itself.
             text = grammar.ll_matcher.compute_ff_bytes()
         with suppress(UnicodeDecodeError):
             return _DECODER().decode(text[: self._most_tokens * _BYTES_PER_TOKEN])

@@ -45,7 +45,7 @@ class _Shared(NamedTuple):
 
 
 def _run_steps(steps: Sequence[Callable[[slice], None]], share: slice) -> None:
-    with torch.inference_mode():  # It is set for each thread.
+    with torch.inference_mode():  # Inference mode is set for each thread.
         for step in steps:
             step(share)
 

@@ -31,7 +31,7 @@ class KvBlocks(VllmStage):
         map_block_tables(tables, self.runner.attn_groups, shape.batch_size)
 
     def trial(self) -> Trial:
-        """Its first round fills a block, and its second starts the next."""
+        """A request whose first round fills a block, and whose second starts the next."""
         skipped = self.runner.cache_config.block_size - 1 - len(Trial().prompt)
         return Trial({"logprobs": 1}, skipped=max(skipped, 0))
 

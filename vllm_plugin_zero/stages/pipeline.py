@@ -61,7 +61,8 @@ def _names(stages: Collection[type[VllmStage]]) -> frozenset[str]:
 # Greedy, and what most models' generation configs ask for.
 COMMON_OPTIONS = _names([]), _names([Temperature, Truncation])
 _ALL = _names([stage for stage in STAGES if stage.optional])
-# Up to here vLLM's top-p is seven launches, and an idle launch is a noticeable cost.
+# Up to this many tokens, vLLM's top-k and top-p take several launches, which a small
+# batch would notice even when idle. So such batches get variants without them.
 _FEW_TOKENS = 64
 
 

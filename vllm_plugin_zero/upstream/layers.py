@@ -7,7 +7,7 @@ from vllm.lora.punica_wrapper.punica_cpu import PunicaWrapperCPU
 
 
 class BasePunicaWrapper(PunicaWrapperCPU):
-    """Its tables of adapter slots are whole, so that their addresses never change."""
+    """Hands out whole tables of adapter slots, so that their addresses never change."""
 
     @property
     def slots_by_token(self) -> torch.Tensor:

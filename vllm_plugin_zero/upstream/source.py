@@ -51,7 +51,7 @@ def _read(module: str) -> tuple[str, frozenset[str]]:
 def _definition(code: str, name: str) -> str | None:
     for depth, part in enumerate(name.split(".")):
         indent = " " * 4 * depth
-        # Its lines are empty, or indented further, or close a bracket.
+        # A body's lines are empty, or indented further, or close a bracket.
         body = rf"(?:\n(?:{indent}[ )\]].*| *$))*"
         if not (
             found := re.search(rf"\n{indent}(?:def|class) {part}\b.*{body}", code, re.M)

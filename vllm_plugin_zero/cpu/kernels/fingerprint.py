@@ -14,7 +14,7 @@ import llvmlite
 import numba
 import numpy as np
 
-# Their versions stand for their code.
+# A library's version stands for its code in the key.
 _LIBRARIES = {"llvmlite", "numba", "numpy", *sys.stdlib_module_names}
 # Numba's own key has the processor, but none of these.
 _SETTINGS = "OPT", "BOUNDSCHECK", "LOOP_VECTORIZE", "SLP_VECTORIZE", "DEBUGINFO_DEFAULT"
@@ -55,7 +55,7 @@ class _Description:
             self.add(list(value.items()))
         elif isinstance(value, set | frozenset):
             self.add(sorted(value, key=repr))
-        elif isinstance(value, np.ndarray):  # Its repr leaves out the middle.
+        elif isinstance(value, np.ndarray):  # An array's repr leaves out the middle.
             self.lines.append(repr((value.dtype, value.tolist())))
         else:
             self.lines.append(repr(value))

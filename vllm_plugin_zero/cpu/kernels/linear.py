@@ -57,7 +57,7 @@ def _stream(
 def _panel(
     out: Any, x: Any, weight: Any, bias: Pointer, rows: int, span: Any, depth: int
 ) -> None:
-    """Its weights stay in cache for all its rows."""
+    """A panel's weights stay in cache for all rows."""
     sums, column, width = scratch(_PANEL_VALUES, np.float32), span[0], span[1] - span[0]
     b = part(weight, column, 0)
     ahead = at(b[0], width * b[1])

@@ -25,7 +25,8 @@ _NORM_EPSILON = 1e-6
 
 class Sequences(NamedTuple):
     starts: torch.Tensor  # [sequences + 1], in the batch's tokens.
-    lengths: torch.Tensor  # With those tokens. If there are no others, the state is 0.
+    # Including this step's tokens. A new sequence starts from zeros.
+    lengths: torch.Tensor
     blocks: torch.Tensor  # [sequences, states]. A sequence in block 0 gets zeros.
     states: int
     # With speculation: how many tokens of its last step each sequence has kept. It
@@ -169,7 +170,7 @@ class DeltaLayer(NamedTuple):
     value_heads: int
     key_size: int
     value_size: int
-    gates_by_silu: int  # Or else by the sigmoid.
+    gates_by_silu: int  # If 0, the output is gated by a sigmoid.
 
 
 @inlined

@@ -66,7 +66,7 @@ def _make_band(typer: Any, band: Any, x: Any, stride: Any, last: Any, depth: Any
                 load_vector(builder, builder.gep(start, [k]), x.dtype, LANES)
                 for start in starts
             ]
-            for _ in range(_LEVELS):  # So many perfect shuffles are a transposition.
+            for _ in range(_LEVELS):  # log2(lanes) perfect shuffles transpose a square.
                 vectors = [
                     shuffle(builder, a, b, lanes)
                     for a, b in zip(vectors[:half], vectors[half:], strict=True)

@@ -36,7 +36,7 @@ def _draw_excess(target: Pointer, draft: Pointer, count: int, stream: int) -> in
 
 @inlined
 def _block_chance(target: Pointer, draft: Pointer, count: int, ratio: float) -> float:
-    """That block verification keeps the drafts so far, if it keeps no later one.
+    """The chance that the drafts so far are kept, given that no later draft is.
 
     `ratio` is their probability under the target over that under the draft, at most 1.
     Scales `target` by it.

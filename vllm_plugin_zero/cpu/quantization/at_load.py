@@ -58,7 +58,7 @@ def _offer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 
 def refuse_direct_loads(model: Any) -> None:
-    """Its `load_weights` would update some layers, and fail at the first packed one."""
+    """`load_weights` would update some layers, and fail at the first packed layer."""
     load = model.load_weights
 
     def checked(*args: Any, **kwargs: Any) -> Any:
@@ -125,7 +125,7 @@ class PackedEmbedding(PackedLinear):
 
     def tie_weights(self, layer: Any, embed_tokens: Any) -> Any:
         self._tied_to, layer.weight = embed_tokens, embed_tokens.weight
-        get_layerwise_info(layer).reset()  # Nothing will be loaded into it.
+        get_layerwise_info(layer).reset()  # No checkpoint has weights for this layer.
         return layer
 
     def process_weights_after_loading(self, layer: Any) -> None:

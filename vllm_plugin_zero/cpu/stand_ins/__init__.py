@@ -39,6 +39,6 @@ def install() -> None:
         if name not in changed
     }
     with warnings.catch_warnings():
-        # It looks at every loaded object, deprecated ones included.
+        # `register_kernels` looks at every loaded object, deprecated ones included.
         warnings.simplefilter("ignore", FutureWarning)
         register_kernels(ours)

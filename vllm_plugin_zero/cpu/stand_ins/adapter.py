@@ -48,7 +48,7 @@ class TritonLauncher:
         self._ours, self._arg_names, self._added = ours, arg_names, original.added
 
     def __getitem__(self, grid: Any) -> Callable[..., None]:
-        if callable(grid):  # It asks for a block size, which only shapes later axes.
+        if callable(grid):  # Only the first axis is used, which no block size changes.
             grid = grid({"BLOCK_SIZE": 1})
 
         def launch(*args: Any, **kwargs: Any) -> None:

@@ -85,7 +85,7 @@ def penalties(
         if repetition == 1 and frequency == 0 and presence == 0:
             continue
         in_output = at(output_bin_counts_ptr, row * output_bin_counts_stride)
-        drafts = expanded_local_pos_ptr[i]  # Those before this token count too.
+        drafts = expanded_local_pos_ptr[i]  # Drafts before this token are penalised too.
         for word in range((vocab_size + 31) >> 5):
             # Most groups of 32 tokens have none that occurred.
             first, seen = word << 5, np.int32(in_prompt[word])
