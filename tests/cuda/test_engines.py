@@ -49,7 +49,10 @@ def test_each_drafter(tmp_path, name):
     prompts = [*PROMPTS[:2], [7, 8, 9] * 4]
     with cuda_engine(target, speculative_config=config, **options) as engine:
         with engine.bursts_of(3, K):
-            assert_bursts_equal_stock_steps(engine, greedy(24), prompts)
+            # The EAGLE-3 head knows only the even tokens.
+            allowed = [*range(0, models.VOCAB, 2)] if name == "eagle3" else None
+            params = greedy(24, allowed_token_ids=allowed)
+            assert_bursts_equal_stock_steps(engine, params, prompts)
             assert 0 < engine.stats["accepted"] <= engine.stats["proposed"]
             if config["method"] not in ("ngram", "suffix"):  # Their filler differs.
                 seeded = greedy(8, temperature=0.7, top_k=20, seed=1)

@@ -79,10 +79,8 @@ def test_the_connector_is_told_of_the_blocks_that_a_burst_adds(llama):
 
 @pytest.mark.gpu
 def test_offloaded_blocks_hold_what_bursts_wrote(llama):
-    options = connector("OffloadingConnector", cpu_bytes_to_use=1 << 22)
-    options["kv_transfer_config"]["kv_connector_extra_config"]["offload_prompt_only"] = (
-        False
-    )
+    extra = {"cpu_bytes_to_use": 1 << 22, "offload_prompt_only": False}
+    options = connector("OffloadingConnector", **extra)
     with start(llama, **options) as engine, engine.bursts_of(16):
         [first] = engine.generate(PROMPTS[1:], greedy(90))
         assert engine.stats["burst_tokens"] == 89

@@ -13,7 +13,7 @@ from vllm.platforms import current_platform
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e import traffic
 from tests.engines import Engine, greedy
-from tests.models import random_prompts
+from tests.models import random_prompts, transformers_gaps
 from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.overlap import Overlap, Queued
 from vllm_plugin_zero.executor.device import Timing
@@ -117,10 +117,18 @@ def test_priorities_hold(engine):
 
 @settings(max_examples=4 if CUDA else 25)
 @given(scenario=traffic.scenarios([0]))
-def test_random_traffic(engine, scenario):
+def test_random_traffic(engine, llama, scenario):
     expected = in_stock_steps(engine, scenario["requests"])
     with paced(engine, 6):
         answers = traffic.play(engine, **scenario)
+    for index, request in enumerate(scenario["requests"]) if CUDA else ():
+        # Triton's attention rounds to TF32, so other chunks can flip a near-tie.
+        if request["aborted_after"] is None and answers[index] != expected[index]:
+            tokens = answers[index].tokens
+            pairs = zip(tokens, expected[index].tokens, strict=False)
+            assert any(ours != theirs for ours, theirs in pairs)
+            assert max(transformers_gaps(llama, request["prompt"], tokens)) < 0.02
+            expected[index] = answers[index]
     traffic.assert_nothing_lost(scenario["requests"], answers, expected)
     engine.assert_idle()
 

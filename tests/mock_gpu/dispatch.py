@@ -66,6 +66,12 @@ def run_with_twin(operator, args, kwargs):
     return result
 
 
+def reads_at_once(operator, args):
+    if operator._schema.name == "aten::index":  # A mask sets the size of the result.
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return operator._schema.name in READ_AT_ONCE
+
+
 def run_on_host(operator, args, kwargs):
     torch.cuda.current_stream().synchronize()
     result = operator(*tree_map(alias, args), **kwargs)
@@ -92,7 +98,7 @@ class Twins(TorchDispatchMode):
             with self:
                 key = PYTHON_OPERATORS[operator.namespace]
                 return operator._op_dk(key, *args, **kwargs)
-        if operator._schema.name in READ_AT_ONCE and on_device(args):
+        if reads_at_once(operator, args) and on_device(args):
             return run_on_host(operator, args, kwargs)
         return run_with_twin(operator, args, kwargs)
 

@@ -6,7 +6,7 @@ import time
 from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain
+from itertools import chain, pairwise
 from unittest.mock import patch
 
 import pytest
@@ -181,6 +181,22 @@ def test_forced_text_is_read_only_as_far_as_the_drafts_reach(engine, grammar, te
     assert output.outputs[0].text == text
     assert set(lengths) == {K}
     assert engine.stats["rounds"] <= 10
+
+
+def test_ever_new_grammars_do_not_fill_xgrammars_cache(engine):
+    if engine.backend != "xgrammar":
+        pytest.skip("guidance keeps no compiled grammars")
+    sizes = []
+    with patch("vllm_plugin_zero.stages.matchers._MOST_GRAMMARS", 3), engine.counting():
+        for letter in "abcdefghijkl":
+            structure = StructuredOutputsParams(regex=letter + "[0-9]{9}")
+            params = greedy(4, structured_outputs=structure)
+            [answer] = engine.generate(PROMPTS[:1], params)
+            assert byte_tokenizer().decode(answer.tokens[:1]) == letter
+            [backend] = engine.scheduler.structured_output_manager._backends.values()
+            sizes.append(backend.compiler.get_cache_size_bytes())
+    assert engine.stats["burst_tokens"] > 0
+    assert sum(later < earlier for earlier, later in pairwise(sizes)) >= 2
 
 
 def test_a_slow_grammar_ends_its_burst_early(engine):

@@ -18,6 +18,7 @@ from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
+from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
 from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.upstream import grammars
@@ -25,6 +26,9 @@ from vllm_plugin_zero.upstream import grammars
 # By `instance_id`. A worker in its scheduler's process shares its compiled grammars.
 SCHEDULER_MANAGERS: WeakValueDictionary[str, StructuredOutputManager]
 SCHEDULER_MANAGERS = WeakValueDictionary()
+# xgrammar keeps each compiled grammar up to VLLM_XGRAMMAR_CACHE_MB, but counts under half
+# of a small one's memory. So its cache is emptied after this many different grammars.
+_MOST_GRAMMARS = 1024
 
 
 class Reasoning(NamedTuple):
@@ -49,6 +53,7 @@ class Matchers:
         self._lock = threading.Lock()
         # Made for the first request that needs it, since it loads the tokenizer.
         self._manager: Any = None
+        self._cached: set[int] = set()  # Hashes of the grammars in xgrammar's cache.
         self._filler = lru_cache(None)(self._new_filler)
         self._encode = lru_cache(1024)(self._encode_now)
         vocab_size = config.model_config.get_vocab_size()
@@ -99,7 +104,14 @@ class Matchers:
             if self._manager is None:
                 self._manager = StructuredOutputManager(self._config)
             owner = SCHEDULER_MANAGERS.get(self._config.instance_id, self._manager)
-            return grammars.backend_for(owner, request)
+            backend = grammars.backend_for(owner, request)
+            if isinstance(backend, XgrammarBackend):
+                key = request.structured_output_request.structured_output_key
+                self._cached.add(hash(key))
+                if len(self._cached) > _MOST_GRAMMARS:
+                    self._cached.clear()
+                    backend.compiler.clear_cache()
+            return backend
 
     def _new_filler(self, first_row: int) -> Any:
         """A manager that fills masks from `first_row` on, while others fill theirs."""
