@@ -217,7 +217,14 @@ FAMILIES = {
         conv_dim=HIDDEN,
         block_dim=HIDDEN,
     ),
-    "Mamba-2": _text("mamba2", num_heads=4, n_groups=1, state_size=16, chunk_size=64),
+    "Mamba-2": _text(
+        "mamba2",
+        intermediate_size=2 * HIDDEN,
+        num_heads=4,
+        n_groups=1,
+        state_size=16,
+        chunk_size=64,
+    ),
     "Nemotron-H": _text(
         "nemotron_h",
         hybrid_override_pattern="M*",

@@ -193,7 +193,7 @@ def test_ever_new_grammars_do_not_fill_xgrammars_cache(engine):
             params = greedy(4, structured_outputs=structure)
             [answer] = engine.generate(PROMPTS[:1], params)
             assert byte_tokenizer().decode(answer.tokens[:1]) == letter
-            [backend] = engine.scheduler.structured_output_manager._backends.values()
+            [backend] = engine.scheduler.structured_output_manager.backends.values()
             sizes.append(backend.compiler.get_cache_size_bytes())
     assert engine.stats["burst_tokens"] > 0
     assert sum(later < earlier for earlier, later in pairwise(sizes)) >= 2

@@ -106,7 +106,8 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *least, int *greatest) {
 // Libraries ask for driver functions by their plain names, and expect the newest.
 static void *driver_function(const std::string &name) {
   static void *self = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  if (name.rfind("cuCtx", 0) != 0)  // Their later versions take other arguments.
+  // The later versions of these two take other arguments.
+  if (name.rfind("cuCtx", 0) != 0 && name != "cuMemcpyBatchAsync")
     for (const char *version : {"_v3", "_v2"})
       if (void *function = dlsym(self, (name + version).c_str())) return function;
   return dlsym(self, name.c_str());

@@ -191,6 +191,14 @@ cudaError_t cudaMemcpy(void *to, const void *from, size_t size, cudaMemcpyKind k
   if (auto error = cudaMemcpyAsync(to, from, size, kind, nullptr)) return error;
   return synchronize(nullptr);
 }
+#undef cuMemcpyBatchAsync  // vLLM asks for the first version.
+EXPORT cuMemcpyBatchAsync(void **to, void **from, size_t *sizes, size_t count, void *,
+                          size_t *, size_t, size_t *, cudaStream_t stream) {
+  for (size_t i = 0; i < count; i++)
+    if (auto error = cudaMemcpyAsync(to[i], from[i], sizes[i], cudaMemcpyDefault, stream))
+      return error;
+  return CUDA_SUCCESS;
+}
 
 cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream) {
   auto run = [=] { return fill((char *)to, value, size), true; };
