@@ -1,18 +1,16 @@
 """Speculation at batch 1, against plain bursts and against stock speculation."""
 
 from argparse import Namespace
+from operator import truediv
+from statistics import median
 from typing import Any
 
 from benchmarks import common, prompts
+from benchmarks.gpu_check import models
 from vllm_plugin_zero.cli.engine_process import Mode, Workload
 from vllm_plugin_zero.cli.harness import Comparison, compare, off_and_on, random_workload
 
-NGRAM = {
-    "method": "ngram",
-    "num_speculative_tokens": 6,
-    "prompt_lookup_min": 2,
-    "prompt_lookup_max": 4,
-}
+NGRAM = models.NGRAM | {"num_speculative_tokens": 6}
 
 
 def chat(name: str, message: str, output_len: int) -> Workload:
@@ -63,6 +61,25 @@ def draft_model(args: Namespace) -> None:
     against_plain_bursts(args, "speculation-draft-model", common.LARGE, config, wanted)
 
 
+def hybrid(args: Namespace) -> None:
+    """A round that verifies three drafts. Those of ngram cost next to nothing to make."""
+    models.save_config("Qwen3.5-0.8B", folder := args.out / "Qwen3.5-0.8B", tiny=False)
+    kwargs = common.engine_kwargs(str(folder), load_format="dummy", max_num_seqs=1)
+    drafts = {"speculative_config": NGRAM | {"num_speculative_tokens": 3}}
+    on, workload = {"VLLM_ZERO_OVERHEAD": "1"}, random_workload(1, 8, 32, 1000)
+    modes = [Mode("plain", on, kwargs), Mode("drafts", on, kwargs | drafts)]
+    runs = compare(modes, [workload], args.repeats).runs[workload.name]
+    plain, drafted = (
+        [
+            1e-3 * r.counters["busy_microseconds"] / r.counters["rounds"]
+            for r in runs[name]
+        ]
+        for name in ("plain", "drafts")
+    )
+    what = f"a round of {median(drafted):.1f} ms, against {median(plain):.1f} ms"
+    common.verdict(what, median(map(truediv, drafted, plain)), at_most=1.5)
+
+
 def host_bound(args: Namespace) -> None:
     model = common.host_bound_model(args.out)
     draft = {
@@ -84,7 +101,7 @@ def host_bound(args: Namespace) -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (ngram, draft_model, host_bound)}
+    parts = {part.__name__: part for part in (ngram, draft_model, hybrid, host_bound)}
     arguments = common.parse_arguments(__doc__, list(parts))
     for part in arguments.only:
         parts[part](arguments)

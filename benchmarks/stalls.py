@@ -1,4 +1,4 @@
-"""What a server's clients wait for on the CPU: another's prompt, or a first use."""
+"""What a server's clients wait for on the CPU: another's request, or a first use."""
 
 import random
 import tempfile
@@ -13,8 +13,9 @@ from typing import Any
 
 from benchmarks import common
 from benchmarks.server import Server, serve
+from benchmarks.soak.traffic import NGRAM
 
-PROMPT_TOKENS = 2000
+PROMPT_TOKENS, BURST_MS = 2000, 40
 FLAGS = ("--no-enable-prefix-caching",)
 JSON_SCHEMA = {"type": "object", "properties": {"age": {"type": "integer"}}}
 # Each may be the first to need some kernel or some recorded round.
@@ -98,6 +99,24 @@ def long_prompt(server: Server, repeats: int) -> None:
     common.verdict("time of the prompt, against alone", slowdown, at_most=1.15)
 
 
+def long_grammar(args: Namespace) -> None:
+    """With drafts, for which the plugin reads the text that a grammar forces."""
+    structure = {"grammar": 'root ::= ("ab "){70000}'}
+    body = {"prompt": "Say", "max_tokens": 64, "temperature": 0}
+    pauses = {}
+    for switch in "01":
+        with (
+            serve(common.SMALL, args.out, *NGRAM, VLLM_ZERO_OVERHEAD=switch) as server,
+            another_stream(server) as arrivals,
+        ):
+            seconds_for(server, **body, structured_outputs={"regex": "[a-z ]+"})
+            del arrivals[:-1]  # The first grammar of all loads the tokenizer.
+            seconds_for(server, **body, structured_outputs=structure)
+        pauses[switch] = round(1e3 * max(b - a for a, b in pairwise(arrivals)))
+    what = f"longest pause, against {pauses['0']} ms with the switch off"
+    common.verdict(what, pauses["1"], at_most=pauses["0"] + BURST_MS)
+
+
 def first_uses(server: Server) -> None:
     """A wait is what a request's first time takes more than its second."""
     waits = {}
@@ -124,7 +143,10 @@ def started(args: Namespace, caches: str, **env: str) -> Iterator[Server]:
 
 
 if __name__ == "__main__":
-    arguments = common.parse_arguments(__doc__, ["first_use", "long_prompt"], repeats=3)
+    parts = ["first_use", "long_prompt", "long_grammar"]
+    arguments = common.parse_arguments(__doc__, parts, repeats=3)
+    if "long_grammar" in arguments.only:
+        long_grammar(arguments)
     if "first_use" in arguments.only:
         with (
             tempfile.TemporaryDirectory() as empty,

@@ -5,8 +5,6 @@ from typing import Any
 
 from transformers import AutoConfig
 
-from benchmarks.speculation import NGRAM
-
 _FIELDS = (
     "model_type",
     "vocab_size",
@@ -34,6 +32,7 @@ DEFAULT_SAMPLING = {
     "llama": {"temperature": 0.6, "top_p": 0.9},
 }
 DRAFTS = 3
+NGRAM = {"method": "ngram", "prompt_lookup_min": 2, "prompt_lookup_max": 4}
 _TINY = {
     "vocab_size": 512,
     "hidden_size": 64,
