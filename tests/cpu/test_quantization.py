@@ -170,6 +170,6 @@ def test_other_schemes_are_refused_by_name(base, tmp_path, change, named):
     [group] = config["quantization_config"]["config_groups"].values()
     group["weights"] |= change
     path.write_text(json.dumps(config))
-    outcome, reason = judge(str(path.parent), [])
+    outcome, reason, _ = judge(str(path.parent), [])
     assert outcome == "refused"
     assert named in reason

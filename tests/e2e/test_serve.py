@@ -154,7 +154,7 @@ def test_a_request_beyond_a_limit_is_http_400(server, body, limit, stream):
     ):
         with pytest.raises(openai.BadRequestError, match=limit) as refusal:
             create(model=server.model, stream=stream, extra_body=body, **prompt)
-        assert refusal.value.param == next(iter(body))
+        assert refusal.value.param.removeprefix("body.") == next(iter(body))
     assert len(server.greedy([[5]], 2)[0]) == 2
 
 
@@ -214,7 +214,9 @@ def test_prometheus_series(server):
         assert time.monotonic() < deadline
         time.sleep(0.1)
     assert server.metric("vllm:zero_rounds_total") == stats["rounds"] > stats["bursts"]
-    assert 0 < server.metric("vllm:zero_host_wait_ratio") < 1
+    assert server.metric("vllm:zero_device_seconds_total") > 0
+    waited = server.metric("vllm:zero_host_wait_seconds_total") > 0
+    assert (0 < server.metric("vllm:zero_host_wait_ratio") < 1) == waited
     [(reason, steps)] = stats["fallbacks"].items()
     assert server.metric("vllm:zero_fallbacks_total", reason=reason) == steps
     assert (

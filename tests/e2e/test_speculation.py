@@ -262,13 +262,13 @@ def test_rounds_draft_and_verify_at_the_drafts_own_temperature(tmp_path):
         assert 0 < trio.zero.stats["accepted"] < trio.zero.stats["proposed"]
 
 
-def test_a_verifier_that_rounds_lack_runs_stock_steps(llama, stock):
+def test_a_verifier_that_rounds_lack_runs_stock_steps(llama):
     config = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_max": 2}
     config |= {"rejection_sample_method": "fly", "fly_window_size": 1}
+    with Engine(llama, on=False, speculative_config=config) as stock:
+        expected = stock.generate(PROMPTS[:2], greedy(5))  # This verifier is lossy.
     with Engine(llama, bursts=False, speculative_config=config) as zero:
-        assert zero.generate(PROMPTS[:2], greedy(5)) == stock.generate(
-            PROMPTS[:2], greedy(5)
-        )
+        assert zero.generate(PROMPTS[:2], greedy(5)) == expected
     assert set(zero.stats["fallbacks"]) == {
         "--speculative-config.rejection_sample_method fly"
     }

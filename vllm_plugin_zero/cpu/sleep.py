@@ -10,8 +10,9 @@ import torch
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.utils.math_utils import round_down, round_up
 
-from vllm_plugin_zero.cpu.kernels.results import libc, release_freed_memory
+from vllm_plugin_zero.cpu.kernels.results import libc
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.memory import release_freed_memory
 
 
 class CpuSleepBackend(SleepModeBackend):

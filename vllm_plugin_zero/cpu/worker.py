@@ -23,7 +23,6 @@ from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.compiler import showing_progress
-from vllm_plugin_zero.cpu.kernels.results import release_freed_memory
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
 from vllm_plugin_zero.cpu.patches import triton_interpreter
@@ -34,6 +33,7 @@ from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.memory import release_freed_memory
 
 
 def install_patches() -> None:

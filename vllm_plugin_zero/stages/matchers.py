@@ -20,6 +20,7 @@ from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
+from vllm_plugin_zero.memory import release_freed_memory
 from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.upstream import grammars
 
@@ -111,6 +112,7 @@ class Matchers:
                 if len(self._cached) > _MOST_GRAMMARS:
                     self._cached.clear()
                     backend.compiler.clear_cache()
+                    release_freed_memory()
             return backend
 
     def _new_filler(self, first_row: int) -> Any:

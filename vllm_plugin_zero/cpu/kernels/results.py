@@ -22,9 +22,3 @@ def new_result(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
     if (size := result.nbytes) >= _TWO_HUGE_PAGES:
         libc.madvise(result.data_ptr() & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
     return result
-
-
-def release_freed_memory() -> None:
-    """glibc holds on to freed tensors that lie between live ones."""
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)

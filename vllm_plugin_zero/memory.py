@@ -1,0 +1,9 @@
+"""Gives the process's freed memory back to the system."""
+
+import ctypes
+
+
+def release_freed_memory() -> None:
+    """glibc holds on to freed blocks that lie between live ones."""
+    if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+        libc.malloc_trim(0)
