@@ -112,7 +112,7 @@ def test_a_burst_is_just_long_enough_to_hide_the_host(engine, host_ms, rounds):
         engine.bursts_of(16),
         patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
         patch.object(scheduler.overlap, "burst_times", host),
-        patch.object(scheduler._round_times, "estimate", lambda *shape: 1e-3),
+        patch.object(scheduler.round_times, "estimate", lambda *shape: 1e-3),
     ):
         engine.generate(PROMPTS[:1], greedy(31))
     assert (engine.stats["rounds"], engine.stats["bursts"]) == (30, 30 // rounds)

@@ -55,7 +55,7 @@ def paced(engine, prefill_rounds):
     overlap.prefill_times.observe(1, prefill_rounds * ROUND)
     with (
         patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
-        patch.object(scheduler._round_times, "estimate", lambda *shape: ROUND),
+        patch.object(scheduler.round_times, "estimate", lambda *shape: ROUND),
         patch.object(overlap, "observe", lambda *args: None),
         patch.object(scheduler, "schedule", noting),
         engine.counting(),

@@ -99,7 +99,7 @@ def test_a_burst_fits_the_time_budget(zero, round_ms, rounds):
     with (
         zero.bursts_of(16),
         patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
-        patch.object(scheduler._round_times, "estimate", lambda *shape: round_ms / 1e3),
+        patch.object(scheduler.round_times, "estimate", lambda *shape: round_ms / 1e3),
     ):
         assert planned_rounds(zero, [[5]], greedy(49))[0][0] == rounds
 

@@ -23,10 +23,10 @@ class AdmissionScheduler(PrefillPacingScheduler):
         self.overlap: Overlap | None = None
         if hides_host(self.vllm_config):
             self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
-        self._round_times = RoundTimes()
+        self.round_times = RoundTimes()
         # Until a burst has come back, the worker may be running plans as stock steps.
-        self._worker_bursts = self._last_was_burst = False
-        self._held_tokens = 0  # Of the prefill that the current step holds back.
+        self.worker_bursts = self._last_was_burst = False
+        self.held_tokens = 0  # Of the prefill that the current step holds back.
         # In flight, with the time by which the device should have finished it.
         self._short_prefill: tuple[SchedulerOutput, float] | None = None
 
@@ -42,16 +42,16 @@ class AdmissionScheduler(PrefillPacingScheduler):
         decoding = any(not request.is_prefill_chunk for request in self.running)
         seconds = None
         if due and decoding and self.switches.burst_ms and self.can_cover_prefill():
-            seconds = self._round_times.estimate(len(self.running), 0)
+            seconds = self.round_times.estimate(len(self.running), 0)
         held = seconds is not None and overlap.holds_back(due, seconds)
-        self._held_tokens = due if held else 0
+        self.held_tokens = due if held else 0
         if held:  # With requests left waiting, vLLM would ignore `throttle_prefills`.
             self.prefill_capacity_bound = False
         step = super().schedule(throttle_prefills or held)
 
         queued, size = Queued(held=held), len(step.num_scheduled_tokens)
-        if (plan := get_plan(step)).rounds and self._worker_bursts:
-            each = self._round_times.estimate(size, plan.drafts) or 0.0
+        if (plan := get_plan(step)).rounds and self.worker_bursts:
+            each = self.round_times.estimate(size, plan.drafts) or 0.0
             queued = Queued(burst_seconds=plan.rounds * each, held=held)
         elif plan.prefill:
             covered = seconds is not None and overlap.covers(due, seconds)
@@ -87,11 +87,11 @@ class AdmissionScheduler(PrefillPacingScheduler):
     def _note_prefill(self, step: SchedulerOutput) -> None:
         short = step.total_num_scheduled_tokens <= _SHORT_PREFILL
         if short and step.scheduled_new_reqs and self.switches.burst_ms:
-            seconds = self._round_times.estimate(len(step.num_scheduled_tokens), 0)
+            seconds = self.round_times.estimate(len(step.num_scheduled_tokens), 0)
             if seconds is not None:  # The prefill may be queued behind one more round.
                 self._short_prefill = step, time.perf_counter() + 2 * seconds
 
-    def _returned(self, step: SchedulerOutput, was_burst: bool) -> Queued:
+    def take_oldest(self, step: SchedulerOutput, was_burst: bool) -> Queued:
         """Take the oldest step off the queue."""
         if self._short_prefill and self._short_prefill[0] is step:
             self._short_prefill = None

@@ -55,7 +55,7 @@ class ZeroScheduler(AdmissionScheduler):
         instance = self.vllm_config.instance_id
         matchers.SCHEDULER_MANAGERS[instance] = self.structured_output_manager
         self._sizes = batch_sizes(self.vllm_config)
-        self.tuner = DraftTuner([*self._sizes], self._round_times)
+        self.tuner = DraftTuner([*self._sizes], self.round_times)
         # Each rank has its own scheduler there, so no clock may decide.
         launched = (
             self.parallel_config.distributed_executor_backend == "external_launcher"
@@ -91,7 +91,7 @@ class ZeroScheduler(AdmissionScheduler):
         self._preparing.discard(request_id)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        for request_id in self._preparing if self._worker_bursts else ():
+        for request_id in self._preparing if self.worker_bursts else ():
             if not (request := self.requests[request_id]).is_prefill_chunk:
                 # vLLM counts this step first, and then skips the request in it.
                 request.next_decode_eligible_step = self.current_step + 2
@@ -112,7 +112,7 @@ class ZeroScheduler(AdmissionScheduler):
         """Bounds on a burst's rounds, and the drafts that each round verifies."""
         by_size = self.dynamic_sd_lookup  # The user's own choice.
         drafts = by_size[batch_size] if by_size else self.num_spec_tokens
-        if not self._worker_bursts:
+        if not self.worker_bursts:
             return {"first measurement": 1}, drafts
         # Which tokens a seed yields depends on the drafts, so they must not vary.
         seeded = drafts and any(r.request_id in self._seeded for r in self.running)
@@ -120,10 +120,10 @@ class ZeroScheduler(AdmissionScheduler):
             drafts = self.tuner.choose(batch_size)
         host = None
         if self.overlap:
-            host = self.overlap.seconds_to_hide(batch_size, self._held_tokens)
+            host = self.overlap.seconds_to_hide(batch_size, self.held_tokens)
             if any(r.request_id in self._reasoning for r in self.running):
                 host *= _GUIDED_LENGTH
-        seconds = self._round_times.estimate(batch_size, drafts)
+        seconds = self.round_times.estimate(batch_size, drafts)
         return round_limits(self.switches, seconds, host), drafts
 
     def complete_step(self, step: SchedulerOutput) -> None:
@@ -140,7 +140,7 @@ class ZeroScheduler(AdmissionScheduler):
             step.num_spec_tokens_to_schedule = plan.drafts
             self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
         super().advance_requests(step)
-        if plan.rounds and self._worker_bursts:
+        if plan.rounds and self.worker_bursts:
             # The worker makes the masks, so the engine need not wait for earlier tokens.
             step.has_structured_output_requests = False
             step.has_structured_output_spec_decode = False
@@ -182,7 +182,7 @@ class ZeroScheduler(AdmissionScheduler):
             if limits["--max-model-len"] < 1:
                 return StepPlan(fallback="speculation near max_model_len")
             # Nothing may be booked for a worker that might decline.
-            if not self._worker_bursts and min(scheduled.values()) <= drafts:
+            if not self.worker_bursts and min(scheduled.values()) <= drafts:
                 return StepPlan()
         limits["requests end"] = self._rounds_needed(requests, drafts)
         limits["KV blocks"] = reserve_rounds(self, step, min(limits.values()), width)
@@ -208,14 +208,14 @@ class ZeroScheduler(AdmissionScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         plan, output = get_plan(scheduler_output), model_runner_output
-        queued = self._returned(scheduler_output, isinstance(output, BurstOutput))
+        queued = self.take_oldest(scheduler_output, isinstance(output, BurstOutput))
         notes = get_notes(output)
         self._preparing.difference_update(notes.prepared)
         self._stock_only |= {
             name: why for name, why in notes.declined.items() if name in self.requests
         }
         if isinstance(output, BurstOutput):
-            self._worker_bursts = True
+            self.worker_bursts = True
             booking.settle(self, scheduler_output, plan, output)
             self._observe(queued, plan, output)
             # Clear the scheduled drafts: vLLM would count the burst's tokens as one
@@ -231,7 +231,7 @@ class ZeroScheduler(AdmissionScheduler):
         if not output.rounds_run:
             return
         seconds = timing.busy / output.rounds_run
-        self._round_times.observe(size, plan.drafts, seconds)
+        self.round_times.observe(size, plan.drafts, seconds)
         # A burst queued past every request's end is empty.
         if any(output.sampled_token_ids):
             self._reporter.burst(
