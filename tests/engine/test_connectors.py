@@ -95,7 +95,7 @@ def test_offloaded_blocks_hold_what_bursts_wrote(llama):
 def test_any_other_connector_keeps_stock_steps(llama):
     flags = (
         "--kv-transfer-config",
-        '{"kv_connector": "PrefillBenchConnector", "kv_role": "kv_both"}',
+        '{"kv_connector": "SimpleCPUOffloadConnector", "kv_role": "kv_both"}',
     )
-    reason = "--kv-transfer-config.kv_connector PrefillBenchConnector"
+    reason = "--kv-transfer-config.kv_connector SimpleCPUOffloadConnector"
     assert judge(llama, flags)[:2] == ("stock step", reason)

@@ -15,7 +15,7 @@ import vllm.vllm_flash_attn  # noqa: F401  # Registers the operator that is patc
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.mock_gpu.native import library, setting, state
+from tests.mock_gpu.native import library, state, twinned
 from tests.mock_gpu.ptx import compile_ptx
 from tests.mock_gpu.twins import twin_of
 
@@ -51,7 +51,7 @@ def on_device(args):
 
 def run_with_twin(operator, args, kwargs):
     before = state.closed_kernels
-    with setting("twinned", True):
+    with twinned():
         result = operator(*args, **kwargs)
     if state.closed_kernels == before or not state.computing:
         return result

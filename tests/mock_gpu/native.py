@@ -1,6 +1,7 @@
 """The controls and counters of the mock's library."""
 
 import ctypes
+import threading
 from contextlib import contextmanager
 
 import torch
@@ -44,6 +45,21 @@ def setting(name, value):
         yield
     finally:
         setattr(state, name, before)
+
+
+_counting = threading.RLock()
+
+
+@contextmanager
+def twinned():
+    """A count, since the operators of several threads can overlap."""
+    with _counting:
+        state.twinned += 1
+    try:
+        yield
+    finally:
+        with _counting:
+            state.twinned -= 1
 
 
 @contextmanager
