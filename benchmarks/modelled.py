@@ -181,6 +181,7 @@ def round_times(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
 def drafter(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
     graphs = GRAPHS | {"decode_cudagraph_capture_request_sizes": [1, 8, 64]}
     options: dict[str, Any] = {"compilation_config": graphs, "max_num_seqs": 64}
+    options["gdn_prefill_backend"] = "triton"  # The mock cannot load FlashInfer's.
     with started(kind, args, skip_tokenizer_init=True, **options) as engines:
         set_round_time(engines, 1.5)
         for batch in BATCHES[:3]:

@@ -8,6 +8,7 @@ cycle. A structured request repeats its prompt, which must obey its grammar.
 import time
 from collections import deque
 from functools import partialmethod
+from importlib import import_module
 from itertools import islice
 
 import numpy as np
@@ -61,6 +62,12 @@ def write_tokens(tokens, counts, final, recited):
     tokens[np.arange(len(counts)), np.maximum(counts - 1, 0)] = final
     for place, own in recited.items():
         tokens[place, : len(own)] = own
+
+
+def load_model(runner, original, *args, **kwargs):
+    if runner.model_config.is_hybrid:  # The mock cannot load FlashInfer's norm.
+        import_module("vllm.models.qwen3_5.nvidia.model").has_flashinfer = bool
+    return original(runner, *args, **kwargs)
 
 
 def add_requests(runner, original, step):
@@ -183,6 +190,7 @@ class Controls:
 
 def install():
     for owner, name, wrapper in (
+        (GPUModelRunner, "load_model", load_model),
         (GPUModelRunner, "add_requests", add_requests),
         (GPUModelRunner, "sample_tokens", sample_tokens),
         (ZeroOverheadExecutor, "launch", launch),
