@@ -30,6 +30,8 @@ def kv_cache_bytes(config: VllmConfig, token_bytes: int) -> int:
 
     request = (config.model_config.max_model_len + 2 * cache.block_size) * token_bytes
     useful = request * config.scheduler_config.max_num_seqs
+    if config.model_config.is_hybrid:  # `token_bytes` leaves out its recurrent states.
+        useful = _DEFAULT_BYTES
     modest = min(_DEFAULT_BYTES, useful, resources.get_available_memory() // workers)
     share = int(total * cache.resolved_gpu_memory_utilization) // workers - resident
     return max(min(max(modest, request), share, most), 0)
