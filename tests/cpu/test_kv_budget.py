@@ -9,12 +9,13 @@ import pytest
 from vllm import EngineArgs
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 
+from tests.engines import Engine, greedy
+from tests.heads import SET_UPS
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
 
 pytestmark = pytest.mark.cpu
 MIB = 1 << 20
-TOKEN_BYTES = MIB // 2
-REQUEST_BYTES = (96 + 2 * 16) * TOKEN_BYTES
+REQUEST_BYTES = 64 * MIB
 
 
 @pytest.fixture(scope="module")
@@ -57,15 +58,24 @@ def container(spare, unused):
 )
 def test_the_default_fits_the_container(config, spare, unused, size):
     with container(spare, unused):
-        assert kv_cache_bytes(config, TOKEN_BYTES) == pytest.approx(size, abs=4 * MIB)
+        assert kv_cache_bytes(config, REQUEST_BYTES) == pytest.approx(size, abs=4 * MIB)
 
 
 def test_only_a_size_beyond_the_limit_is_refused(config, monkeypatch):
     monkeypatch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
     with container(1100 * MIB, 0):
-        assert kv_cache_bytes(config, TOKEN_BYTES) == 1024 * MIB
+        assert kv_cache_bytes(config, REQUEST_BYTES) == 1024 * MIB
     with (
         container(512 * MIB, 512 * MIB),
         pytest.raises(ValueError, match=r"1\.0 GiB was asked for, but only 0\.5 GiB"),
     ):
-        kv_cache_bytes(config, TOKEN_BYTES)
+        kv_cache_bytes(config, REQUEST_BYTES)
+
+
+def test_the_default_holds_a_hybrid_models_states_for_all_drafts(tmp_path):
+    target, drafter = SET_UPS["Qwen3.5+mtp"](tmp_path)
+    drafter["num_speculative_tokens"] = 5
+    limits = {"max_num_seqs": 1, "kv_cache_memory_bytes": None}
+    with Engine(target, speculative_config=drafter, **limits) as engine:
+        [answer] = engine.generate([[5] * 100], greedy(28))
+        assert len(answer.tokens) == 28 and engine.stats["proposed"] > 0

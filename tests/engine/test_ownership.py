@@ -140,19 +140,17 @@ def test_a_deleted_adapter_fails_its_request_alone(
     assert_right(merged, finish(engine)["again"])
 
 
-def test_a_failed_start_up_leaves_no_dummy_adapter(llama, adapters):
+@pytest.mark.parametrize(
+    ("fault", "reason"),
+    [
+        (faults.wrong_logits, "self-check failed"),
+        pytest.param(faults.host_read, "recording failed", marks=pytest.mark.cpu),
+    ],
+)
+def test_a_failed_start_up_leaves_no_dummy_adapter(llama, adapters, fault, reason):
     (adapter, merged), _ = adapters
-    with faults.wrong_logits(), start(llama, bursts=False, **LORA) as engine:
-        assert engine.runner.blocker == "self-check failed"
-        submit(engine, "first", greedy(9), adapter)
-        assert_right(merged, finish(engine)["first"])
-
-
-@pytest.mark.cpu
-def test_so_does_a_failed_recording(llama, adapters):
-    (adapter, merged), _ = adapters
-    with faults.host_read(), start(llama, bursts=False, **LORA) as engine:
-        assert engine.runner.blocker == "recording failed"
+    with fault(), start(llama, bursts=False, **LORA) as engine:
+        assert engine.runner.blocker == reason
         submit(engine, "first", greedy(9), adapter)
         assert_right(merged, finish(engine)["first"])
 

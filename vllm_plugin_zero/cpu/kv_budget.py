@@ -1,16 +1,33 @@
 """How much memory one worker's KV cache gets."""
 
 import os
+from collections.abc import Iterable
 
 import psutil
 from vllm.config import VllmConfig
 from vllm.utils import cpu_resource_utils as resources
+from vllm.utils.math_utils import cdiv
 from vllm.utils.mem_constants import GiB_bytes
+from vllm.v1.kv_cache_interface import KVCacheLayerConfig
 
 _DEFAULT_BYTES = GiB_bytes
 
 
-def kv_cache_bytes(config: VllmConfig, token_bytes: int) -> int:
+def request_bytes(config: VllmConfig, layers: Iterable[KVCacheLayerConfig]) -> int:
+    """Enough for one request of full length, with two blocks to spare.
+
+    A recurrent layer holds a state for each draft. A layer that needs less than full
+    attention does counts as that, which pays for the padding of vLLM's layer groups.
+    """
+    total, length = 0, config.model_config.max_model_len
+    for layer in layers:
+        page = layer.spec.page_size_bytes
+        as_full_attention = cdiv(length, layer.spec.block_size) * page
+        total += max(layer.max_memory_usage_bytes(config), as_full_attention) + 2 * page
+    return total
+
+
+def kv_cache_bytes(config: VllmConfig, request: int) -> int:
     """The user's figure, or else a modest one, within a container's limit too."""
     cache, workers = config.cache_config, config.parallel_config.local_world_size
     host, resident = psutil.virtual_memory(), psutil.Process().memory_info().rss
@@ -28,10 +45,7 @@ def kv_cache_bytes(config: VllmConfig, token_bytes: int) -> int:
         resources.check_cgroup_memory_available(workers * wanted, "the KV cache")
         return wanted
 
-    request = (config.model_config.max_model_len + 2 * cache.block_size) * token_bytes
     useful = request * config.scheduler_config.max_num_seqs
-    if config.model_config.is_hybrid:  # `token_bytes` leaves out its recurrent states.
-        useful = _DEFAULT_BYTES
     modest = min(_DEFAULT_BYTES, useful, resources.get_available_memory() // workers)
     share = int(total * cache.resolved_gpu_memory_utilization) // workers - resident
     return max(min(max(modest, request), share, most), 0)

@@ -24,7 +24,7 @@ from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.compiler import showing_progress
 from vllm_plugin_zero.cpu.kernels.team import team
-from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
+from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes, request_bytes
 from vllm_plugin_zero.cpu.patches import triton_interpreter
 from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
 from vllm_plugin_zero.cpu.refusals import refusal
@@ -79,11 +79,8 @@ class ZeroCpuWorker(ZeroWorker):
             at_load.refuse_direct_loads(self.get_model())
 
     def determine_available_memory(self) -> int:
-        token_bytes = sum(
-            layer.spec.page_size_bytes // layer.spec.block_size
-            for layer in self.get_kv_cache_layer_configs().values()
-        )
-        return kv_cache_bytes(self.vllm_config, token_bytes)
+        config, layers = self.vllm_config, self.get_kv_cache_layer_configs().values()
+        return kv_cache_bytes(config, request_bytes(config, layers))
 
     def initialize_from_config(self, kv_cache_config: KVCacheConfig) -> None:
         super().initialize_from_config(kv_cache_config)

@@ -25,9 +25,7 @@ from vllm_plugin_zero.engine.messages import (
     set_plan,
 )
 from vllm_plugin_zero.engine.overlap import Queued
-from vllm_plugin_zero.engine.pacing import (
-    round_limits,
-)
+from vllm_plugin_zero.engine.pacing import round_limits
 from vllm_plugin_zero.engine.reporting import StepReporter
 from vllm_plugin_zero.stages import matchers
 from vllm_plugin_zero.stages.matchers import Reasoning
