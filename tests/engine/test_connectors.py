@@ -1,11 +1,15 @@
 """Bursts beside vLLM's KV connectors."""
 
+import os
+from contextlib import contextmanager
 from functools import partial
 from unittest.mock import patch
 
 import pytest
-from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
+from vllm import envs
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown, kv_transfer_state
 from vllm.platforms import current_platform
+from vllm.utils.network_utils import get_open_port
 
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import BLOCK_SIZE, Engine, greedy
@@ -52,6 +56,46 @@ def test_one_engine_decodes_what_another_has_prefilled(llama, tmp_path, drafts):
             assert consumer.generate(PROMPTS, params) == expected
         assert [call.args[2] for call in hits.call_args_list] == [32, 16]
         assert consumer.stats["burst_tokens"] > 30 and not consumer.stats["fallbacks"]
+        consumer.assert_idle()
+
+
+@contextmanager
+def nixl_engine(model, **options):
+    """Each has a connector of its own, though vLLM keeps only one for the process."""
+    config = connector("NixlConnector")
+    config["kv_transfer_config"]["kv_buffer_device"] = "cpu"
+    env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
+    with (
+        patch.object(envs, "VLLM_NIXL_SIDE_CHANNEL_HOST", "127.0.0.1"),
+        patch.object(envs, "VLLM_NIXL_SIDE_CHANNEL_PORT", get_open_port()),
+        patch.object(kv_transfer_state, "_KV_CONNECTOR_AGENT", None),
+        start(model, env=env, **config | options) as engine,
+    ):
+        yield engine
+
+
+@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "ngram"])
+def test_nixls_decode_side_pulls_a_prefill_while_it_bursts(llama, drafts):
+    cores = os.sched_getaffinity(0)
+    with (
+        nixl_engine(llama, speculative_config=drafts) as producer,
+        nixl_engine(llama, speculative_config=drafts) as consumer,
+    ):
+        assert os.sched_getaffinity(0) == cores
+        params = [greedy(60), greedy(30, **structured("regex"))]
+        handover = {"kv_transfer_params": {"do_remote_decode": True}}
+        prefills = producer.outputs(PROMPTS, greedy(1, extra_args=handover))
+        with patch.object(producer.scheduler, "blocker", "oracle"):
+            expected = producer.generate(PROMPTS, params)
+        for own, prefill in zip(params, prefills, strict=True):
+            own.extra_args = {"kv_transfer_params": prefill.kv_transfer_params}
+        with consumer.bursts_of(4), external_hits(consumer) as hits:
+            neighbour = random_prompts([9], seed=1)
+            answers = consumer.generate(neighbour + PROMPTS, [greedy(100), *params])
+        assert answers[1:] == expected
+        pulled = [call.args[2] for call in hits.call_args_list if call.args[2]]
+        assert pulled == [len(prompt) for prompt in PROMPTS]
+        assert consumer.stats["burst_tokens"] > 140 and not consumer.stats["fallbacks"]
         consumer.assert_idle()
 
 

@@ -94,6 +94,11 @@ class ZeroCpuPlatform(CpuPlatform):
         return "vllm_plugin_zero.cpu.lora.CpuPunicaWrapper"
 
     @classmethod
+    def discover_numa_topology(cls) -> list[list[int]]:
+        # NIXL would pin the worker, and so every kernel's threads, to these cores.
+        return []
+
+    @classmethod
     def opaque_attention_op(cls) -> bool:
         return False
 
