@@ -186,9 +186,9 @@ def test_forced_text_is_read_only_as_far_as_the_drafts_reach(engine, grammar, te
 def test_ever_new_grammars_do_not_fill_xgrammars_cache(engine):
     if engine.backend != "xgrammar":
         pytest.skip("guidance keeps no compiled grammars")
-    sizes = []
-    with patch("vllm_plugin_zero.stages.matchers._MOST_GRAMMARS", 3), engine.counting():
-        for letter in "abcdefghijkl":
+    sizes, letters = [], "abcdefghijkl"
+    with patch("vllm_plugin_zero.stages.matchers._NEW_GRAMMARS", 3), engine.counting():
+        for letter in letters * 2:
             structure = StructuredOutputsParams(regex=letter + "[0-9]{9}")
             params = greedy(4, structured_outputs=structure)
             [answer] = engine.generate(PROMPTS[:1], params)
@@ -196,7 +196,9 @@ def test_ever_new_grammars_do_not_fill_xgrammars_cache(engine):
             [backend] = engine.scheduler.structured_output_manager.backends.values()
             sizes.append(backend.compiler.get_cache_size_bytes())
     assert engine.stats["burst_tokens"] > 0
-    assert sum(later < earlier for earlier, later in pairwise(sizes)) >= 2
+    emptied = [later < earlier for earlier, later in pairwise(sizes)]
+    assert sum(emptied[: len(letters)]) >= 2
+    assert not any(emptied[len(letters) :])  # Grammars that recur stay compiled.
 
 
 def test_a_slow_grammar_ends_its_burst_early(engine):

@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 import torch
 from vllm.config import VllmConfig
+from vllm.utils.cache import LRUCache
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
@@ -28,8 +29,10 @@ from vllm_plugin_zero.upstream import grammars
 SCHEDULER_MANAGERS: WeakValueDictionary[str, StructuredOutputManager]
 SCHEDULER_MANAGERS = WeakValueDictionary()
 # xgrammar keeps each compiled grammar up to VLLM_XGRAMMAR_CACHE_MB, but counts under half
-# of a small one's memory. So its cache is emptied after this many different grammars.
-_MOST_GRAMMARS = 1024
+# of a small one's memory. So its cache is emptied after this many new grammars.
+_NEW_GRAMMARS = 256
+# A grammar among this many recent ones is not new, so a fixed set stays compiled.
+_RECENT_GRAMMARS = 8192
 
 
 class Reasoning(NamedTuple):
@@ -54,7 +57,8 @@ class Matchers:
         self._lock = threading.Lock()
         # Made for the first request that needs it, since it loads the tokenizer.
         self._manager: Any = None
-        self._cached: set[int] = set()  # Hashes of the grammars in xgrammar's cache.
+        self._new_grammars = 0
+        self._recent_grammars = LRUCache(_RECENT_GRAMMARS)
         self._filler = lru_cache(None)(self._new_filler)
         self._encode = lru_cache(1024)(self._encode_now)
         vocab_size = config.model_config.get_vocab_size()
@@ -108,12 +112,17 @@ class Matchers:
             backend = grammars.backend_for(owner, request)
             if isinstance(backend, XgrammarBackend):
                 key = request.structured_output_request.structured_output_key
-                self._cached.add(hash(key))
-                if len(self._cached) > _MOST_GRAMMARS:
-                    self._cached.clear()
-                    backend.compiler.clear_cache()
-                    release_freed_memory()
+                self._note_grammar(backend.compiler, hash(key))
             return backend
+
+    def _note_grammar(self, compiler: Any, digest: int) -> None:
+        if self._recent_grammars.get(digest):
+            return
+        self._recent_grammars[digest] = True
+        self._new_grammars += 1
+        if self._new_grammars % _NEW_GRAMMARS == 0:
+            compiler.clear_cache()
+            release_freed_memory()
 
     def _new_filler(self, first_row: int) -> Any:
         """A manager that fills masks from `first_row` on, while others fill theirs."""
