@@ -14,3 +14,4 @@ CMAKE_ARGS="-DGGML_NATIVE=ON -DGGML_CUDA=OFF -DLLAVA_BUILD=OFF" \
 
 python3 -m venv openvino
 openvino/bin/pip install --quiet openvino-genai psutil
+openvino/bin/pip uninstall --quiet --yes openvino-telemetry
