@@ -187,7 +187,12 @@ def test_ever_new_grammars_do_not_fill_xgrammars_cache(engine):
     if engine.backend != "xgrammar":
         pytest.skip("guidance keeps no compiled grammars")
     sizes, letters = [], "abcdefghijkl"
-    with patch("vllm_plugin_zero.stages.matchers._NEW_GRAMMARS", 3), engine.counting():
+    with (
+        patch("vllm_plugin_zero.stages.matchers._NEW_GRAMMARS", 3),
+        # As an engine core in a process of its own does.
+        patch.object(engine.core.vllm_config, "instance_id", "renewed"),
+        engine.counting(),
+    ):
         for letter in letters * 2:
             structure = StructuredOutputsParams(regex=letter + "[0-9]{9}")
             params = greedy(4, structured_outputs=structure)

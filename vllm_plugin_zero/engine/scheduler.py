@@ -50,8 +50,7 @@ class ZeroScheduler(AdmissionScheduler):
         super().__init__(*args, **kwargs)
         self._request_blocker = allowlist.request_blocker
         allowlist.unclaimed_fields(SamplingParams)  # Any warning belongs to start-up.
-        instance = self.vllm_config.instance_id
-        matchers.SCHEDULER_MANAGERS[instance] = self.structured_output_manager
+        matchers.SCHEDULER_MANAGERS[id(self.vllm_config)] = self.structured_output_manager
         self._sizes = batch_sizes(self.vllm_config)
         self.tuner = DraftTuner([*self._sizes], self.round_times)
         # Each rank has its own scheduler there, so no clock may decide.

@@ -25,8 +25,9 @@ from vllm_plugin_zero.memory import release_freed_memory
 from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.upstream import grammars
 
-# By `instance_id`. A worker in its scheduler's process shares its compiled grammars.
-SCHEDULER_MANAGERS: WeakValueDictionary[str, StructuredOutputManager]
+# A worker in its scheduler's process shares its compiled grammars. The key is the `id` of
+# their config, since an engine core renews `instance_id` at the end of its start-up.
+SCHEDULER_MANAGERS: WeakValueDictionary[int, StructuredOutputManager]
 SCHEDULER_MANAGERS = WeakValueDictionary()
 # xgrammar keeps each compiled grammar up to VLLM_XGRAMMAR_CACHE_MB, but counts under half
 # of a small one's memory. So its cache is emptied after this many new grammars.
@@ -108,20 +109,21 @@ class Matchers:
         with self._lock:
             if self._manager is None:
                 self._manager = StructuredOutputManager(self._config)
-            owner = SCHEDULER_MANAGERS.get(self._config.instance_id, self._manager)
+            owner = SCHEDULER_MANAGERS.get(id(self._config), self._manager)
             backend = grammars.backend_for(owner, request)
             if isinstance(backend, XgrammarBackend):
                 key = request.structured_output_request.structured_output_key
-                self._note_grammar(backend.compiler, hash(key))
+                self._note_grammar(backend, hash(key))
             return backend
 
-    def _note_grammar(self, compiler: Any, digest: int) -> None:
+    def _note_grammar(self, backend: XgrammarBackend, digest: int) -> None:
         if self._recent_grammars.get(digest):
             return
         self._recent_grammars[digest] = True
         self._new_grammars += 1
         if self._new_grammars % _NEW_GRAMMARS == 0:
-            compiler.clear_cache()
+            backend.compiler.clear_cache()
+            backend.full_vocab_compiler.clear_cache()  # Has the tool calls' grammars.
             release_freed_memory()
 
     def _new_filler(self, first_row: int) -> Any:
