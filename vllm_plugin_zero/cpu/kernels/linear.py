@@ -145,9 +145,8 @@ def _as_pairs(x: torch.Tensor, weight: torch.Tensor) -> bool:
 
 
 def _is_tall(x: torch.Tensor, weight: torch.Tensor) -> bool:
-    """On AVX2, folding is cheap enough that panels are as fast."""
     (rows, depth), columns = x.shape, weight.shape[0]
-    if LANES < 16 or min(rows, columns) < LEAST_SIDE:
+    if min(rows, columns) < LEAST_SIDE:
         return False
     return depth % LANES == 0 and not _as_pairs(x, weight)
 
