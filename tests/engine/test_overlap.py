@@ -133,12 +133,33 @@ def test_random_traffic(engine, llama, scenario):
     engine.assert_idle()
 
 
+def test_a_crowd_is_not_held_back_for_one_request(engine):
+    front, prompt = engine.llm.llm_engine, {"prompt_token_ids": [5, 6, 7]}
+    with paced(engine, 6) as steps:
+        front.add_request("running", prompt, greedy(30))
+        front.step()
+        for name in "abc":
+            front.add_request(name, prompt, greedy(5))
+        while front.has_unfinished_requests():
+            front.step()
+    assert engine.stats["bursts"] > 0
+    assert not any(queued.held for _, queued, _ in steps)
+
+
+def test_a_larger_batch_covers_more_of_a_prefills_launch():
+    overlap = Overlap(2)
+    overlap.prefill_times.observe(9, 10 * ROUND)
+    overlap.launched(Queued(prefill_tokens=9), prefill_was_due=True, decoding=True)
+    few, some, many = (overlap.seconds_to_hide(size, 9) for size in (2, 16, 64))
+    assert 0 < few < some < 10 * ROUND < many
+
+
 def test_a_request_that_vllm_cannot_admit_holds_nothing_up():
     overlap = Overlap(2)
     overlap.prefill_times.observe(1, 6 * ROUND)
-    assert overlap.holds_back(9, ROUND)
+    assert overlap.holds_back(9, 8, ROUND)
     overlap.launched(Queued(burst_seconds=ROUND), prefill_was_due=True, decoding=True)
-    assert not overlap.holds_back(9, ROUND)
+    assert not overlap.holds_back(9, 8, ROUND)
 
 
 @pytest.mark.parametrize(

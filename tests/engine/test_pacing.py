@@ -2,7 +2,12 @@ import pytest
 from vllm.config import VllmConfig
 
 from vllm_plugin_zero.config import Switches
-from vllm_plugin_zero.engine.pacing import HostTimes, engine_switches, round_limits
+from vllm_plugin_zero.engine.pacing import (
+    HostTimes,
+    RoundTimes,
+    engine_switches,
+    round_limits,
+)
 from vllm_plugin_zero.executor.shapes import sparse
 
 
@@ -74,3 +79,13 @@ def test_sparse_sizes_keep_the_largest_and_bound_the_padding():
     assert len(kept) < len(sizes) / 2
     for size in sizes:
         assert min(k for k in kept if k >= size) <= 1.5 * size
+
+
+def test_a_batch_size_that_has_not_run_for_long_is_measured_afresh():
+    times = RoundTimes()
+    times.observe(8, 0, 1.0)
+    for _ in range(300):
+        times.observe(16, 0, 5.0)
+    assert times.estimate(8, 0) == 5.0
+    times.observe(8, 0, 4.0)
+    assert times.estimate(8, 0) == 4.0

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_plugin_zero.engine.messages import get_plan
@@ -39,11 +40,15 @@ class AdmissionScheduler(PrefillPacingScheduler):
             return super().schedule(throttle_prefills)
 
         due = self._prefill_tokens_due()
-        decoding = any(not request.is_prefill_chunk for request in self.running)
+        decoding = sum(not request.is_prefill_chunk for request in self.running)
         seconds = None
         if due and decoding and self.switches.burst_ms and self.can_cover_prefill():
             seconds = self.round_times.estimate(len(self.running), 0)
-        held = seconds is not None and overlap.holds_back(due, seconds)
+        held = (
+            seconds is not None
+            and decoding >= self._admissible()  # No crowd waits for the sake of a few.
+            and overlap.holds_back(due, decoding, seconds)
+        )
         self.held_tokens = due if held else 0
         if held:  # With requests left waiting, vLLM would ignore `throttle_prefills`.
             self.prefill_capacity_bound = False
@@ -58,7 +63,7 @@ class AdmissionScheduler(PrefillPacingScheduler):
             queued = Queued(prefill_tokens=max(due, 1), covered=covered)
             if not covered:
                 self._note_prefill(step)
-        overlap.launched(queued, due > 0, decoding)
+        overlap.launched(queued, due > 0, decoding > 0)
         return step
 
     def should_schedule(self) -> bool:
@@ -78,11 +83,15 @@ class AdmissionScheduler(PrefillPacingScheduler):
             if r.is_prefill_chunk
         )
         if self.waiting:
-            admitted = min(
-                self.max_num_active_reqs - len(self.running), len(self.waiting)
-            )
-            tokens += admitted * self.waiting.peek_request().num_tokens
+            tokens += self._admissible() * self.waiting.peek_request().num_tokens
         return min(tokens, self.max_num_scheduled_tokens)
+
+    def _admissible(self) -> int:
+        """About how many waiting requests vLLM would admit now."""
+        if not self.waiting:
+            return 0
+        fit = cdiv(self.max_num_scheduled_tokens, self.waiting.peek_request().num_tokens)
+        return min(self.max_num_active_reqs - len(self.running), len(self.waiting), fit)
 
     def _note_prefill(self, step: SchedulerOutput) -> None:
         short = step.total_num_scheduled_tokens <= _SHORT_PREFILL

@@ -20,6 +20,11 @@ from vllm_plugin_zero.hijack import apply_hijack
 _SMOOTHING = 0.25
 # Longer bursts delay first tokens, so a prefill's scatter gets less room than a burst's.
 _PREFILL_DEVIATIONS = 2
+# An idle device delays each running request, and a long burst only the new ones. So the
+# share of a prefill's launch that is covered grows from this to all of it, at this batch.
+_LEAST_COVER, _FULL_COVER_BATCH = 0.4, 32
+# Holding a prefill back pays only if it needs this many times the burst just queued.
+_WORTH_HOLDING = 1.25
 
 
 class Queued(NamedTuple):
@@ -59,14 +64,14 @@ class Overlap:
         oldest_is_burst = self.queue[0].burst_seconds > 0
         return oldest_is_burst and (self._last.held or self._last.covered)
 
-    def holds_back(self, tokens: int, round_seconds: float) -> bool:
+    def holds_back(self, tokens: int, batch_size: int, round_seconds: float) -> bool:
         """Whether a burst should go ahead of a prefill. Never twice in a row."""
         if self._stalled or self._last.held:
             return False
         if not self.prefill_times:  # A prefill's host time is measured between bursts.
             return self._last.prefill_tokens > 0
-        needed = self.prefill_times.mean(tokens)
-        return needed > max(round_seconds, 2 * self._last.burst_seconds)
+        queued = _WORTH_HOLDING * self._last.burst_seconds
+        return self._cover(tokens, batch_size) > max(round_seconds, queued)
 
     def covers(self, tokens: int, round_seconds: float) -> bool:
         """Whether a prefill that is launched now would end soon after the last burst."""
@@ -76,12 +81,18 @@ class Overlap:
     def seconds_to_hide(self, batch_size: int, held_tokens: int) -> float:
         """How long the next burst should last."""
         seconds = 0.0
+        if held_tokens or self._prefill_share > 0.5:
+            seconds = self._cover(held_tokens or self._latest_tokens, batch_size)
         if held_tokens and not self._last.prefill_tokens:
             # A lone arrival: any margin would only delay its first token.
-            seconds = self.prefill_times.mean(held_tokens)
-        elif held_tokens or self._prefill_share > 0.5:
-            seconds = self.prefill_times.to_hide(held_tokens or self._latest_tokens)
+            seconds = min(seconds, self.prefill_times.mean(held_tokens))
         return max(seconds, self.burst_times.to_hide(batch_size))
+
+    def _cover(self, tokens: int, batch_size: int) -> float:
+        """How much decoding should be queued while the host launches a prefill."""
+        least = _LEAST_COVER * self.prefill_times.mean(tokens)
+        weight = min(batch_size / _FULL_COVER_BATCH, 1)
+        return least + weight * (self.prefill_times.to_hide(tokens) - least)
 
     def launched(self, step: Queued, prefill_was_due: bool, decoding: bool) -> None:
         """`decoding` says that some request was past its prefill before this step."""

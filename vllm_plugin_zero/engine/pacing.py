@@ -13,6 +13,8 @@ from vllm_plugin_zero.config import Switches
 _SMOOTHING = 0.25
 # After this many measurements in a row, an estimate has caught up with its rounds.
 _SETTLED = 6
+# A batch size's times are out of date once other sizes have had this many measurements.
+_STALE = 200
 # The host's time is scattered, so it is averaged for longer than a round's.
 _HOST_SMOOTHING = 0.125
 # A burst outlasts the host's mean time by this share, and this many mean deviations.
@@ -84,6 +86,8 @@ class RoundTimes:
         self._seconds: dict[tuple[int, int], float] = {}
         # For each size class: the latest speculation length, and how often in a row.
         self._streaks: dict[int, tuple[int, int]] = {}
+        self._count = 0
+        self._counted_at: dict[int, int] = {}  # By size class.
 
     def __bool__(self) -> bool:
         return bool(self._seconds)
@@ -94,10 +98,13 @@ class RoundTimes:
         # Interruptions only ever add time, so a fast round is the better evidence.
         weight = _SMOOTHING if seconds > known else 2 * _SMOOTHING
         updated = known + weight * (min(seconds, 2 * known) - known)
+        if stale := self._is_stale(size):
+            updated = seconds
+        self._counted_at[size] = self._count = self._count + 1
 
         latest, streak = self._streaks.get(size, (drafts, 0))
         self._streaks[size] = drafts, (streak + 1 if latest == drafts else 1)
-        if latest == drafts and streak >= _SETTLED and known:
+        if known and (stale or (latest == drafts and streak >= _SETTLED)):
             # The load or the context has changed, for the lengths not in use too.
             for key in self._seconds:
                 if key[0] == size:
@@ -108,17 +115,21 @@ class RoundTimes:
         return self._seconds.get((size_class(batch_size), drafts))
 
     def estimate(self, batch_size: int, drafts: int) -> float | None:
-        """The measured time, or a cautious guess from another batch size."""
-        if (seconds := self.measured(batch_size, drafts)) is not None:
+        """A recent measurement, or a cautious guess from another batch size."""
+        seconds = self.measured(batch_size, drafts)
+        if seconds is not None and not self._is_stale(size_class(batch_size)):
             return seconds
         return min(
             (
                 seconds * max(batch_size / size, 1)
                 for (size, measured_drafts), seconds in self._seconds.items()
-                if measured_drafts >= drafts
+                if measured_drafts >= drafts and not self._is_stale(size)
             ),
-            default=None,
+            default=seconds,
         )
+
+    def _is_stale(self, size: int) -> bool:
+        return self._count - self._counted_at.get(size, self._count) > _STALE
 
 
 class HostTimes:
