@@ -11,7 +11,6 @@ from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
 from vllm_plugin_zero.cpu.kernels.linear import linear
 from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
 from vllm_plugin_zero.cpu.kernels.tall import multiply_tall
-from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 pytestmark = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -66,13 +65,13 @@ def test_tall_products_equal_the_others_bit_for_bit(random, rows, columns, depth
         assert torch.equal(out, torch.cat(others).to(x.dtype))
 
 
-def test_many_rows_take_the_tall_kernel_on_avx512(random):
+def test_many_rows_take_the_tall_kernel(random):
     x, weight = random(70, 32), random(99, 32)
     with patch("vllm_plugin_zero.cpu.kernels.linear.multiply_tall") as tall:
         tall.side_effect = multiply_tall
         assert torch.equal(linear(x, weight)[:3], linear(x[:3], weight))
     as_pairs = HAS_BFLOAT16_PAIRS and x.dtype == torch.bfloat16
-    assert tall.call_count == (LANES == 16 and not as_pairs)
+    assert tall.call_count == (not as_pairs)
 
 
 def test_few_rows_fill_every_column_however_the_work_is_divided(random):
