@@ -1,16 +1,21 @@
 """The model's kernels against PyTorch, on sizes that leave every kind of remainder."""
 
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
 import torch
 import torch.nn.functional as F
 
-from vllm_plugin_zero.cpu.kernels import pointwise
+from vllm_plugin_zero.cpu.kernels import attention, pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
+from vllm_plugin_zero.cpu.kernels.compiler import inlined
+from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.linear import linear
-from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
+from vllm_plugin_zero.cpu.kernels.pointers import load
+from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS, exp
 from vllm_plugin_zero.cpu.kernels.tall import multiply_tall
+from vllm_plugin_zero.cpu.kernels.team import team
 
 pytestmark = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -53,8 +58,10 @@ def test_a_row_does_not_depend_on_its_batch(random):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "depth"), [(1, 1, 16), (21, 50, 48), (530, 301, 208)]
+    ("rows", "columns", "depth"),
+    [(1, 1, 16), (21, 50, 48), (136, 96, 80), (530, 301, 208)],
 )
+@patch("vllm_plugin_zero.cpu.kernels.tall._CHUNK_VALUES", 1)  # 530 rows are two chunks.
 def test_tall_products_equal_the_others_bit_for_bit(random, rows, columns, depth):
     x, weight = random(rows, 2 * depth)[:, :depth], random(columns, depth + 3)[:, 3:]
     for bias in (None, random(columns)):
@@ -95,6 +102,23 @@ def test_rms_norm(random):
     out, total = pointwise.rms_norm(weight, 1e-5, x, residual)
     assert_rounded(out, exact(x.double() + residual.double()))
     assert torch.equal(total, x + residual)
+
+
+def test_exp_is_within_a_rounding_error(dtype):
+    @kernel
+    def powers(start, stop, out, x):
+        for i in range(start, stop):
+            out[i] = exp(load(x, i))
+
+    x = torch.cat([torch.linspace(-86, 88, 9999), torch.tensor([-99, torch.nan])]).to(
+        dtype
+    )
+    powers[len(x)](out := torch.empty(len(x)), x)
+    torch.testing.assert_close(
+        out[:-2].double(), x[:-2].double().exp(), rtol=2e-7, atol=0
+    )
+    assert out[-2] == 0
+    assert out[-1].isnan()
 
 
 def test_activations(random, dtype):
@@ -162,14 +186,44 @@ def test_paged_attention(random, dtype, heads, kv_heads, size, window, cap):
     assert_rounded(out, exact)
 
 
-@pytest.mark.parametrize(("heads", "window"), [(2, None), (6, 40), (8, 130)])
-def test_attention_is_the_same_in_prefill_and_decode(random, heads, window):
-    def run(first, stop):
-        out, starts = torch.empty_like(queries[first:stop]), [0, stop - first]
-        batch = table, torch.tensor(starts).int(), torch.tensor([stop]).int()
-        attend(out, queries[first:stop], cache, *batch, 0.3, window)
-        return out
+def attend_in_chunks(queries, cache, ends, **options):
+    out, table = torch.empty_like(queries), torch.arange(len(cache)).int()[None]
+    for first, stop in pairwise([0, *ends]):
+        batch = table, torch.tensor([0, stop - first]).int(), torch.tensor([stop]).int()
+        attend(out[first:stop], queries[first:stop], cache, *batch, 0.3, **options)
+    return out
 
-    cache, queries = random(19, 2, 16, 2 * 40), random(300, heads, 40)
-    table = torch.arange(19).int()[None]
-    assert torch.equal(run(0, 300), torch.cat([run(i, i + 1) for i in range(300)]))
+
+@pytest.mark.parametrize(
+    ("heads", "size", "options"),
+    [
+        (2, 48, {}),
+        (6, 40, {"window": 40}),
+        (8, 16, {"window": 130, "soft_cap": 2.0}),
+        (14, 32, {"window": 3, "sinks": torch.linspace(-3, 3, 14)}),
+        (6, 19, {"window": 130}),
+    ],
+)
+def test_attention_is_the_same_in_prefill_and_decode(random, heads, size, options):
+    cache, queries = random(19, 2, 16, 2 * size), random(300, heads, size)
+    decoded = attend_in_chunks(queries, cache, range(1, 301), **options)
+    for ends in ([300], [5, 131, 190, 300]):
+        assert torch.equal(attend_in_chunks(queries, cache, ends, **options), decoded)
+
+
+@inlined
+def _no_attention(work, pages, count, shape, cap):
+    pass
+
+
+def test_a_prompt_is_attended_in_panels(random, dtype):
+    if dtype != torch.bfloat16:
+        pytest.skip("each dtype compiles the kernel again")
+    cache, queries = random(12, 1, 16, 2 * 32), random(192, 3, 32)
+    expected = attend_in_chunks(queries, cache, range(1, 193))
+    without_rows = {
+        "_attend_rows": _no_attention,
+        "_attend": kernel(attention._attend.function),
+    }
+    with patch.multiple(attention, **without_rows), patch.object(team(), "size", 1):
+        assert torch.equal(attend_in_chunks(queries, cache, [192]), expected)

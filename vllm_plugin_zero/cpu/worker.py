@@ -33,7 +33,7 @@ from vllm_plugin_zero.cpu.warm_up import warm_up
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.memory import release_freed_memory
+from vllm_plugin_zero.memory import keep_activations_on_heap, release_freed_memory
 
 
 def install_patches() -> None:
@@ -101,6 +101,7 @@ class ZeroCpuWorker(ZeroWorker):
             self.model_runner.start_executor()
         self.model_runner.finish_start_up()
         release_freed_memory()  # Such as the weights from before quantisation.
+        keep_activations_on_heap()
         set_random_seed(self.model_config.seed, self.parallel_config.data_parallel_index)
         return CompilationTimes(language_model=0.0, encoder=0.0)
 

@@ -1,6 +1,5 @@
 """Attention over a paged cache of shape [block, kv head, slot, K|V]."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,12 @@ import torch
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.matrices import add_product, dot_products
+from vllm_plugin_zero.cpu.kernels.outer import PANEL
+from vllm_plugin_zero.cpu.kernels.panel_attention import (
+    PANEL_ROWS,
+    attend_panels,
+    panel_memory,
+)
 from vllm_plugin_zero.cpu.kernels.pointers import (
     Pointer,
     address_of,
@@ -19,14 +24,13 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 )
 from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
+from vllm_plugin_zero.cpu.kernels.spans import SPAN, cap_scores, page_at, seen_by
+from vllm_plugin_zero.cpu.kernels.vectors import LANES
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
-# Positions scored at a time; the softmax runs on from span to span. Spans start at
-# multiples of this, so that a token's result does not depend on how it is grouped.
-_SPAN = 128
 # Query rows (tokens times the heads of a group) that share one pass over K and V.
 _ROWS = 12
-_BOUNDS = 2 * _ROWS
+_BOUNDS = 2 * PANEL_ROWS
 # The context is unknown when a round is recorded, so costs assume this one.
 _TYPICAL_CONTEXT = 256
 # A null pointer of the type that `visible` has, so that one version serves both.
@@ -100,66 +104,55 @@ def _sequence_of(token: int, query_starts: Pointer, sequences: int) -> int:
 
 
 @inlined
-def _page(pages: Any, position: int, end: int) -> tuple[Pointer, int]:
-    """The entry at `position`, and how many before `end` lie in the same block."""
-    head_cache, block_ids, block_stride, slot_stride, block_size = pages
-    block, slot = divmod(position, block_size)
-    entry = at(head_cache, block_ids[block] * block_stride + slot * slot_stride)
-    return entry, min(end - position, block_size - slot)
-
-
-@inlined
-def _soften(
-    scores: Pointer, count: int, peak: np.float32, cap: float
-) -> tuple[np.float32, np.float32]:
-    """Turn scores into weights under a running maximum. Returns it and their sum."""
-    if cap:
-        for i in range(count):
-            scores[i] = cap * math.tanh(scores[i] / cap)
+def _soften(scores: Pointer, count: int, peak: np.float32, cap: float) -> np.float32:
+    """Turn scores into weights under a running maximum, and return that."""
+    cap_scores(scores, count, cap)
     peak = max(peak, largest(scores, count))
     for i in range(count):
         scores[i] = exp(scores[i] - peak)
-    return peak, add_up(scores, count)
+    return peak
 
 
 @inlined
 def _attend_rows(work: Any, pages: Any, count: int, shape: Any, cap: float) -> None:
     """Attend `count` tokens. Each sees the positions between its two `bounds`."""
     (query, total, peak, mass, scores, bounds), (group, size) = work, shape
-    rows, stride, span = count * group, pages[3], int(_SPAN)  # Not a literal type.
-    begin, last = bounds[0], bounds[1]
-    for token in range(1, count):
-        begin, last = min(begin, bounds[2 * token]), max(last, bounds[2 * token + 1])
+    rows, stride, span = count * group, pages[3], int(SPAN)  # Not a literal type.
+    for i in range(rows * size):
+        total[i] = 0
+    begin, last = seen_by(bounds, 0, count)
     for base in range(begin - begin % span, last, span):
         low, high = max(base, begin), min(base + span, last)
         position = low
         while position < high:
-            entry, run = _page(pages, position, high)
-            into = at(scores, position - low), span
-            ahead = _page(pages, min(position + run, last - 1), last)[0]
+            entry, run = page_at(pages, position, high)
+            into = at(scores, position - base), span
+            ahead = page_at(pages, min(position + run, last - 1), last)[0]
             _score(into, (query, size), (entry, stride), ahead, rows, run, size)
             position += run
+        # A position's lane in the sum of the weights must not depend on `low` or `high`.
+        padded = high - base + LANES - 1 & -LANES
         for row in range(rows):
             own, weights = at(bounds, row // group * 2), at(scores, row * span)
-            first = min(max(own[0], low), high) - low
-            stop = max(min(own[1], high) - low, first)
+            first = min(max(own[0], low), high) - base
+            stop = max(min(own[1], high) - base, first)
             for i in range(first):
                 weights[i] = 0
-            for i in range(stop, high - low):
+            for i in range(stop, padded):
                 weights[i] = 0
             if first < stop:
-                top, added = _soften(at(weights, first), stop - first, peak[row], cap)
+                top = _soften(at(weights, first), stop - first, peak[row], cap)
                 if top > peak[row]:
                     fade = exp(peak[row] - top)
                     peak[row], mass[row] = top, mass[row] * fade
                     for i in range(size):
                         total[row * size + i] *= fade
-                mass[row] += added
+                mass[row] += add_up(weights, padded)
         position = low
         while position < high:
-            entry, run = _page(pages, position, high)
-            shares, values = (at(scores, position - low), span), (at(entry, size), stride)
-            add_product((total, size), shares, values, rows, size, run)
+            entry, run = page_at(pages, position, high)
+            shares = at(scores, position - base), span
+            add_product((total, size), shares, (at(entry, size), stride), rows, size, run)
             position += run
 
 
@@ -193,13 +186,13 @@ def _attend(
     soft_cap: float,
 ) -> None:
     """An item is one token and one KV head, with the query heads that share it."""
-    most = max(_ROWS // group, 1)
-    room = most * group
-    scores = workspace(room * (_SPAN + 2 * size + 2), np.float32)
-    query, total = at(scores, room * _SPAN), at(scores, room * (_SPAN + size))
-    peak, mass = at(total, room * size), at(total, room * (size + 1))
-    bounds = scratch(_BOUNDS, np.int64)
-    work = query, total, peak, mass, scores, bounds
+    few, many = max(_ROWS // group, 1), max(PANEL_ROWS // group, 1)
+    room = -(-many * group // PANEL) * PANEL
+    extra = max(panel_memory(room, size), few * group * SPAN)
+    query = workspace(room * (2 * size + 2) + extra, np.float32)
+    total, peak = at(query, room * size), at(query, 2 * room * size)
+    mass, bounds = at(peak, room), scratch(_BOUNDS, np.int64)
+    work = query, total, peak, mass, at(mass, room), bounds
     item = start
     while item < stop:
         kv_head, token = divmod(item, tokens)
@@ -209,7 +202,10 @@ def _attend(
             left = query_starts[sequence + 1] - token
             end = seq_lens[sequence] - left + 1
             if end > 0:
-                count = min(most, left, tokens - token, stop - item)
+                count = min(many, left, tokens - token, stop - item)
+        in_panels = end > 0 and count * group >= PANEL and size % LANES == 0
+        if not in_panels:
+            count = min(count, few)
         for i in range(count):
             bounds[2 * i], bounds[2 * i + 1] = (
                 max(end + i - window, 0) if window else 0,
@@ -225,7 +221,6 @@ def _attend(
             source += (kv_head * group + row % group) * query_head_stride
             for i in range(size):
                 query[row * size + i] = load(queries, source + i) * np.float32(scale)
-                total[row * size + i] = 0
             peak[row], mass[row] = -np.inf, 0
             if address_of(sinks):  # One more score in the softmax, with no value.
                 peak[row], mass[row] = load(sinks, kv_head * group + row % group), 1
@@ -236,7 +231,10 @@ def _attend(
             slot_stride,
             block_size,
         )
-        _attend_rows(work, pages, count, (group, size), soft_cap)
+        if in_panels:
+            attend_panels(work, pages, count, (group, size), soft_cap)
+        else:
+            _attend_rows(work, pages, count, (group, size), soft_cap)
         for row in range(count * group):
             head = ((token + row // group) * kv_heads + kv_head) * group + row % group
             share = np.float32(1) / mass[row] if end > 0 else np.float32(0)
@@ -267,7 +265,9 @@ def attend(
     tokens, heads, size = queries.shape
     _, kv_heads, block_size, _ = cache.shape
     group = heads // kv_heads
-    _attend[tokens * kv_heads, 2 * group * size * _TYPICAL_CONTEXT](
+    # A prompt's late tokens cost far more than its early ones, so it needs small tasks.
+    tasks = min(max(tokens * kv_heads // (2 * PANEL_ROWS), 4), 16)
+    _attend[tokens * kv_heads, 2 * group * size * _TYPICAL_CONTEXT, tasks](
         out,
         queries,
         *queries.stride()[:2],

@@ -210,10 +210,15 @@ def sigmoid(x: np.float32) -> np.float32:
 def _silu_and_mul(
     start: int, stop: int, out: Pointer, x: Pointer, stride: int, width: int
 ) -> None:
+    # Two short loops keep their constants in registers, and overlap more iterations.
+    powers = workspace(width, np.float32)
     for row in range(start, stop):
+        gate, up = at(x, row * stride), at(x, row * stride + width)
         for i in range(width):
-            gate, up = load(x, row * stride + i), load(x, row * stride + width + i)
-            store(out, row * width + i, gate * sigmoid(gate) * up)
+            powers[i] = exp(-load(gate, i))
+        for i in range(width):
+            value = load(gate, i) * load(up, i) / (np.float32(1) + powers[i])
+            store(out, row * width + i, value)
 
 
 def silu_and_mul(x: torch.Tensor) -> torch.Tensor:

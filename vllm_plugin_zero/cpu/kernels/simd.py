@@ -21,11 +21,15 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     I32,
     I64,
     Pointer,
+    at,
     load,
+    narrow,
+    store,
 )
 from vllm_plugin_zero.cpu.kernels.vectors import (
     FEATURES,
     LANES,
+    exponential,
     load_as,
     load_vector,
     multiply_add,
@@ -118,7 +122,7 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
 
                 add = _multiply_add_pairs if vectors == 2 else multiply_add
                 # The shorter side stays in registers while the longer passes by.
-                for r, c in sorted(sums, key=lambda at: at[width > height]):
+                for r, c in sorted(sums, key=lambda pair: pair[width > height]):
                     add(builder, read(False, r), read(True, c), sums[r, c])
 
             loop = partial(cgutils.for_range_slice, builder)
@@ -174,10 +178,10 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
                 for c in range(vectors)
             }
             sums = {
-                at: cgutils.alloca_once_value(
+                key: cgutils.alloca_once_value(
                     builder, load_vector(builder, place, types.float32, lanes)
                 )
-                for at, place in places.items()
+                for key, place in places.items()
             }
             with cgutils.for_range(builder, args[3]) as loop:
                 factors = []
@@ -191,8 +195,8 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
                     values = load_vector(builder, pointer, rows[0].dtype, lanes)
                     for r in range(height):
                         multiply_add(builder, factors[r], values, sums[r, c])
-            for at, place in places.items():
-                store_vector(builder, builder.load(sums[at]), place)
+            for key, place in places.items():
+                store_vector(builder, builder.load(sums[key]), place)
 
         return types.void(out, weights, rows, types.int64), emit
 
@@ -242,17 +246,27 @@ def largest(values: Pointer, count: int) -> np.float32:
     return peak
 
 
+@intrinsic
+def exp(typer: Any, x: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return exponential(builder, args[0])
+
+    return types.float32(types.float32), emit
+
+
+@intrinsic
+def _store_vector(typer: Any, out: Any, values: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        vector = load_vector(builder, args[1], values.dtype, LANES)
+        store_vector(builder, narrow(builder, vector, out.dtype), args[0])
+
+    return types.void(out, values), emit
+
+
 @inlined
-def exp(x: np.float32) -> np.float32:
-    """e**x in a form that vectorises: 0 below -87, and capped at e**88."""
-    f32 = np.float32
-    clamped = min(max(x, f32(-87.0)), f32(88.0))
-    twos = np.floor(clamped * f32(1.4426950408889634) + f32(0.5))
-    # ln 2 in two parts, the first short enough for an exact product.
-    rest = clamped - twos * f32(0.693359375) + twos * f32(2.1219444005469057e-4)
-    series = f32(1 / 720) + rest * f32(1 / 5040)
-    series = f32(1 / 24) + rest * (f32(1 / 120) + rest * series)
-    series = f32(1 / 2) + rest * (f32(1 / 6) + rest * series)
-    series = f32(1.0) + rest * (f32(1.0) + rest * series)
-    scale = np.int32((np.int32(twos) + 127) << 23).view(np.float32)
-    return f32(0.0) if x < f32(-87.0) else series * scale
+def store_floats(out: Pointer, values: Pointer, count: int) -> None:
+    """Convert a row so short that LLVM's own loop would leave most of it to scalars."""
+    for i in range(0, count & -LANES, LANES):
+        _store_vector(at(out, i), at(values, i))
+    for i in range(count & -LANES, count):
+        store(out, i, load(values, i))

@@ -1,11 +1,12 @@
 """What this processor can do, and the LLVM instructions that the vector loops share."""
 
+import math
 from typing import Any
 
 from llvmlite import ir
 from numba.core import cgutils, codegen, config
 
-from vllm_plugin_zero.cpu.kernels.pointers import I32, widen
+from vllm_plugin_zero.cpu.kernels.pointers import I32, shaped_like, widen
 
 FEATURES = {
     feature[1:]
@@ -55,3 +56,27 @@ def splat(builder: Any, value: Any, lanes: int) -> Any:
 def prefetch(builder: Any, pointer: Any) -> None:
     address = builder.bitcast(pointer, cgutils.voidptr_t)
     call(builder, "prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+
+def exponential(builder: Any, x: Any) -> Any:
+    """Emit e**x for a float32 scalar or vector: 0 below -87, and capped at e**88."""
+    kind, words = x.type, shaped_like(x, I32)
+    name = f"v{kind.count}f32" if isinstance(kind, ir.VectorType) else "f32"
+
+    def fused(a: Any, b: Any, c: Any) -> Any:
+        return call(builder, f"fmuladd.{name}", kind, a, b, c)
+
+    tiny = builder.fcmp_ordered("<", x, kind(-87.0))
+    x = builder.select(tiny, kind(-87.0), x)
+    x = builder.select(builder.fcmp_ordered(">", x, kind(88.0)), kind(88.0), x)
+    # Adding this rounds to an integer, and leaves a float's exponent in the low bits.
+    rounder = kind(1.5 * 2**23 + 127)
+    rounded = fused(x, kind(1 / math.log(2)), rounder)
+    twos = builder.fsub(rounded, rounder)
+    # ln 2 in two parts, the first short enough for an exact product.
+    rest = fused(twos, kind(2.1219444005469057e-4), fused(twos, kind(-0.693359375), x))
+    series = kind(1 / math.factorial(7))
+    for power in reversed(range(7)):
+        series = fused(series, rest, kind(1 / math.factorial(power)))
+    scale = builder.bitcast(builder.shl(builder.bitcast(rounded, words), words(23)), kind)
+    return builder.select(tiny, kind(0.0), builder.fmul(series, scale))
