@@ -177,3 +177,11 @@ def test_how_long_the_burst_before_had_to_last(launched, gap, waited, host):
         timeline.place(0, Timing(busy=10, gap=0))
         now = 10 + gap + 10
         assert timeline.place(launched, Timing(10, gap)) == (10, waited, host)
+
+
+def test_a_late_launch_shows_though_every_end_is_noticed_late():
+    timeline = Timeline()
+    for launched in (0, 9, 18):
+        with patch("time.perf_counter", return_value=launched + 1 + 5):
+            timing = timeline.place(launched, Timing(busy=1, gap=8, begun_by=launched))
+    assert timing == (1, 8, 9)

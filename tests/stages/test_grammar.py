@@ -104,6 +104,7 @@ def test_threads_share_the_masks(engine):
 
     def noting(*args):
         threads.add(threading.current_thread().name)
+        time.sleep(2e-3)  # Or one thread might claim every request.
         fill(*args)
 
     params = [greedy(20, **structured(name)) for name in ("json", "regex", "choice")]
@@ -223,15 +224,14 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
     # Some finish early, and vLLM then fills their rows itself.
     choice = StructuredOutputsParams(choice=["a", "bcde"])
     params = [greedy(6, structured_outputs=choice, ignore_eos=False)] * 130
-    fill, batches = Matchers.fill_masks, []
+    fill, rows = Matchers.fill_masks, set()
 
-    def counted(matchers, batch, *args):
-        batches.append(len(batch))
-        fill(matchers, batch, *args)
+    def counted(matchers, matcher, drafts, row):
+        rows.add(row)
+        fill(matchers, matcher, drafts, row)
 
     with start(llama, **sizes) as engine, engine.bursts_of(4):
         scheduler, front = engine.scheduler, engine.llm.llm_engine
-        engine.runner.executor.device.host_threads = 1
         for index, each in enumerate(params):
             front.add_request(str(index), {"prompt_token_ids": [3 + index % 80]}, each)
         # Make them one batch, however their grammars' compiling goes.
@@ -251,7 +251,7 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
         ):
             while front.has_unfinished_requests():
                 texts += [o.outputs[0].text for o in front.step() if o.finished]
-    assert max(batches) == len(texts) == 130
+    assert len(rows) == len(texts) == 130
     assert set(texts) == {"a", "bcde"}
 
 

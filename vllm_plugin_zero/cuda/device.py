@@ -1,6 +1,8 @@
 """An NVIDIA GPU as the executor sees it."""
 
+import math
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -90,14 +92,14 @@ class CudaDevice:
         end = torch.cuda.Event(enable_timing=True, blocking=True)
         start.record()
         work()
+        begun_by = time.perf_counter() if start.query() else math.inf
         end.record()
         previous, self._last_end = self._last_end or start, end
 
         def wait() -> Timing:
             end.synchronize()
-            return Timing(
-                start.elapsed_time(end) / 1e3, previous.elapsed_time(start) / 1e3
-            )
+            busy, gap = start.elapsed_time(end), previous.elapsed_time(start)
+            return Timing(busy / 1e3, gap / 1e3, begun_by)
 
         return wait
 

@@ -1,5 +1,6 @@
 """What the executor needs from a device."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -18,6 +19,8 @@ class Timing(NamedTuple):
 
     busy: float
     gap: float  # Since the end of the work that was submitted before.
+    # A time of `time.perf_counter` at which the work was seen to have begun.
+    begun_by: float = math.inf
 
 
 # Blocks until submitted work is done.

@@ -30,8 +30,13 @@ class Timeline:
 
     def place(self, launched: float, timing: Timing) -> BurstTiming:
         """For each burst in turn, as soon as it has ended."""
-        # The caller may have waited for the GIL since, so the device's clock counts too.
-        end = min(time.perf_counter(), self._last_end + _DRIFT * sum(timing))
+        # Each is an upper bound. While the host sets the pace, the caller always waits
+        # for the GIL, so the first alone would make a late launch look early.
+        end = min(
+            time.perf_counter(),
+            self._last_end + _DRIFT * (timing.gap + timing.busy),
+            timing.begun_by + timing.busy,
+        )
         queued = end - timing.busy - launched
         before, self._last_busy, self._last_end = self._last_busy, timing.busy, end
         if before is None:

@@ -7,6 +7,7 @@ So the host works while the device does:
     host                                | read n, advance, fill  |
 """
 
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -44,10 +45,15 @@ class _Shared(NamedTuple):
         return _Shared(self.device[:count], self.host[:count])
 
 
-def _run_steps(steps: Sequence[Callable[[slice], None]], share: slice) -> None:
+def _run_steps(steps: Sequence[Callable[[int], None]], unclaimed: deque[int]) -> None:
     with torch.inference_mode():  # Inference mode is set for each thread.
-        for step in steps:
-            step(share)
+        while True:
+            try:
+                place = unclaimed.popleft()
+            except IndexError:
+                return
+            for step in steps:
+                step(place)
 
 
 class Grammar(VllmStage, GuidingStage):
@@ -166,17 +172,18 @@ class Grammar(VllmStage, GuidingStage):
         self._matchers.shutdown()
         self._pool.shutdown()
 
-    def _share_out(self, *steps: Callable[[slice], None]) -> None:
-        """Each thread takes some of the guided requests. Matchers release the GIL."""
-        count = len(self._guided)
-        size = cdiv(count, self.workspace.device.host_threads)
+    def _share_out(self, *steps: Callable[[int], None]) -> None:
+        """Threads claim the guided requests one by one, since a mask's cost varies
+        several times over with the grammar's state. Matchers release the GIL."""
+        unclaimed = deque(range(len(self._guided)))
+        threads = min(len(unclaimed), self.workspace.device.host_threads)
         others = [
-            self._pool.submit(_run_steps, steps, slice(start, start + size))
-            for start in range(size, count, size)
+            self._pool.submit(_run_steps, steps, unclaimed) for _ in range(threads - 1)
         ]
-        _run_steps(steps, slice(0, size))
+        _run_steps(steps, unclaimed)
         for other in others:
-            other.result()
+            if not other.cancel():  # A thread that has not started may have no core.
+                other.result()
 
     def _read_progress(self) -> None:
         self._reported()
@@ -186,21 +193,23 @@ class Grammar(VllmStage, GuidingStage):
             for (query, _), report in zip(self._guided, reports, strict=True)
         }
 
-    def _advance(self, share: slice) -> None:
-        guided, reports = self._guided[share], self._reports[share]
-        for (query, matcher), report in zip(guided, reports, strict=True):
-            length, known = report[0], matcher.request.num_tokens
-            if length - known > RECENT:  # After many stock steps.
-                history = self.workspace.requests.token_ids[query.row]
-                self._matchers.advance(matcher, history[known:length].tolist())
-            elif length > known:
-                tokens = report[1 + RECENT - (length - known) : 1 + RECENT]
-                self._matchers.advance(matcher, tokens)
+    def _advance(self, place: int) -> None:
+        (query, matcher), report = self._guided[place], self._reports[place]
+        length, known = report[0], matcher.request.num_tokens
+        if length - known > RECENT:  # After many stock steps.
+            history = self.workspace.requests.token_ids[query.row]
+            self._matchers.advance(matcher, history[known:length].tolist())
+        elif length > known:
+            tokens = report[1 + RECENT - (length - known) : 1 + RECENT]
+            self._matchers.advance(matcher, tokens)
 
-    def _fill_masks(self, share: slice) -> None:
-        matchers = [matcher for _, matcher in self._guided[share]]
-        first_row = share.start * (self._num_drafts + 1)
-        self._matchers.fill_masks(matchers, self._next_drafts, first_row)
+    def _fill_masks(self, place: int) -> None:
+        query, matcher = self._guided[place]
+        drafts, first_row = (
+            self._next_drafts[query.request_id],
+            place * (self._num_drafts + 1),
+        )
+        self._matchers.fill_masks(matcher, drafts, first_row)
 
     def _may_force(self, query: Query) -> bool:
         """Drafts may be replaced only where that cannot change the output: not with a

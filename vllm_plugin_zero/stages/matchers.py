@@ -74,12 +74,11 @@ class Matchers:
         if matcher.failed_at is None and not self._manager.accept_tokens(request, tokens):
             matcher.failed_at = request.num_tokens
 
-    def fill_masks(
-        self, matchers: Sequence[Matcher], drafts: dict[str, list[int]], first_row: int
-    ) -> None:
-        """Each matcher gets K+1 rows: for its next token, and after each draft."""
-        requests = {matcher.request.request_id: matcher.request for matcher in matchers}
-        self._filler(first_row).grammar_bitmask(requests, [*requests], drafts)
+    def fill_masks(self, matcher: Matcher, drafts: list[int], first_row: int) -> None:
+        """K+1 rows: for the next token, and after each draft."""
+        name = matcher.request.request_id
+        filler = self._filler(first_row)
+        filler.grammar_bitmask({name: matcher.request}, [name], {name: drafts})
 
     def forced_tokens(self, matcher: Matcher) -> Sequence[int]:
         """The usual spelling of the only text that may come next, if there is any."""
@@ -149,15 +148,11 @@ class TrialMatchers(Matchers):
     def advance(self, matcher: Matcher, tokens: list[int]) -> None:
         matcher.request.append_output_token_ids(tokens)
 
-    def fill_masks(
-        self, matchers: Sequence[Matcher], drafts: dict[str, list[int]], first_row: int
-    ) -> None:
-        stride = self._config.num_speculative_tokens + 1
-        for place, request in enumerate(matcher.request for matcher in matchers):
-            masks = self._masks.numpy().view(np.uint32)[first_row + place * stride :]
-            scored = request.all_token_ids[-1], *drafts[request.request_id]
-            for mask, token in zip(masks, scored, strict=False):
-                mask[:], mask[0] = 0, 1 << self.next_token(token)
+    def fill_masks(self, matcher: Matcher, drafts: list[int], first_row: int) -> None:
+        masks = self._masks.numpy().view(np.uint32)[first_row:]
+        scored = matcher.request.all_token_ids[-1], *drafts
+        for mask, token in zip(masks, scored, strict=False):
+            mask[:], mask[0] = 0, 1 << self.next_token(token)
 
     def forced_tokens(self, matcher: Matcher) -> Sequence[int]:
         return [self.next_token(matcher.request.all_token_ids[-1])]

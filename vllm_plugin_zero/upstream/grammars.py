@@ -35,6 +35,4 @@ def writing_to(
     """A copy of `manager` whose `grammar_bitmask` fills the first rows of `masks`."""
     manager = copy(manager)
     manager._grammar_bitmask = masks
-    # A large batch would go to threads of vLLM's, which are not in inference mode.
-    manager.fill_bitmask_parallel_threshold = len(masks)
     return manager
