@@ -1,19 +1,24 @@
 """A burst goes ahead of each prefill that the host is slow to launch."""
 
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
+from queue import Queue
+from threading import Timer
 from unittest.mock import patch
 
 import pytest
 from hypothesis import given, settings
+from hypothesis import strategies as st
 from vllm.platforms import current_platform
+from vllm.v1.engine import EngineCoreRequestType
 
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e import traffic
 from tests.engines import Engine, greedy
 from tests.models import random_prompts, transformers_gaps
+from vllm_plugin_zero.engine.core_loop import _request_arrives
 from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.overlap import Overlap, Queued
 from vllm_plugin_zero.executor.device import Timing
@@ -63,6 +68,19 @@ def paced(engine, prefill_rounds):
         yield steps
 
 
+@contextmanager
+def listening(engine):
+    """A request always seems to arrive in time, so the engine stops with a full queue."""
+    core, inputs = engine.llm.llm_engine.engine_core.engine_core, Queue()
+    inputs.put((EngineCoreRequestType.ADD, None))
+    with (
+        patch.object(core, "input_queue", inputs, create=True),
+        patch.object(engine.scheduler.overlap, "oldest_seconds_left", lambda: ROUND),
+        patch.object(engine.scheduler.overlap, "_prefill_share", 0.0),
+    ):
+        yield
+
+
 def staggered(count):
     prompts = random_prompts([9, 30, 17, 60, 4, 22, 13, 35][:count])
     return [
@@ -92,8 +110,48 @@ def test_tokens_stay_the_same_and_nobody_waits_for_two_bursts(engine):
     engine.assert_idle()
 
 
-def test_a_device_bound_engine_is_scheduled_as_without_it(engine):
-    with paced(engine, 0.5) as steps:
+@pytest.mark.parametrize("prefill_rounds", [0.5, 20])
+def test_a_newcomer_does_not_wait_for_the_oldest_burst(engine, prefill_rounds):
+    requests = staggered(4)
+    expected = in_stock_steps(engine, requests)
+    for index, request in enumerate(requests):
+        request["arrives"] = (0, 6, 13, 22)[index]
+    scheduler, ahead = engine.scheduler, []
+    with paced(engine, prefill_rounds), listening(engine):
+        schedule = scheduler.schedule
+
+        def noting(*args):
+            if scheduler.waiting:
+                ahead.append([bool(q.burst_seconds) for q in scheduler.overlap.queue])
+            return schedule(*args)
+
+        with patch.object(scheduler, "schedule", noting):
+            answers = traffic.play(engine, requests, preempt_all_at={30})
+    traffic.assert_nothing_lost(requests, answers, expected)
+    assert [True, True] in ahead
+    engine.assert_idle()
+
+
+def test_only_a_new_request_ends_the_wait_for_a_burst():
+    inputs = Queue()
+    assert not _request_arrives(inputs, 0.002)
+    Timer(0.02, inputs.put, [(EngineCoreRequestType.ADD, None)]).start()
+    assert _request_arrives(inputs, 60)
+    inputs.get_nowait()  # It is left for vLLM's loop.
+    inputs.put((EngineCoreRequestType.ABORT, None))
+    assert not _request_arrives(inputs, 60)
+
+
+def test_a_guessed_round_time_never_delays_an_output():
+    for measured in (False, True):
+        overlap = Overlap(2)
+        overlap.launched(Queued(60.0, measured), prefill_was_due=False, decoding=True)
+        assert (overlap.oldest_seconds_left() > 0) == measured
+
+
+def test_a_device_bound_engine_holds_nothing_back(engine):
+    overlap = engine.scheduler.overlap
+    with paced(engine, 0.5) as steps, patch.object(overlap, "takes_newcomer", bool):
         traffic.play(engine, staggered(5), preempt_all_at=())
     assert engine.stats["bursts"] > 0
     assert not any(queued.held for _, queued, _ in steps)
@@ -116,10 +174,10 @@ def test_priorities_hold(engine):
 
 
 @settings(max_examples=4 if CUDA else 25)
-@given(scenario=traffic.scenarios([0]))
-def test_random_traffic(engine, llama, scenario):
+@given(scenario=traffic.scenarios([0]), listens=st.booleans())
+def test_random_traffic(engine, llama, scenario, listens):
     expected = in_stock_steps(engine, scenario["requests"])
-    with paced(engine, 6):
+    with paced(engine, 6), listening(engine) if listens else nullcontext():
         answers = traffic.play(engine, **scenario)
     for index, request in enumerate(scenario["requests"]) if CUDA else ():
         # Triton's attention rounds to TF32, so other chunks can flip a near-tie.
@@ -176,7 +234,7 @@ def test_how_long_the_burst_before_had_to_last(launched, gap, waited, host):
         now = 10
         timeline.place(0, Timing(busy=10, gap=0))
         now = 10 + gap + 10
-        assert timeline.place(launched, Timing(10, gap)) == (10, waited, host)
+        assert timeline.place(launched, Timing(10, gap)) == (10, waited, host, now)
 
 
 def test_a_late_launch_shows_though_every_end_is_noticed_late():
@@ -184,4 +242,4 @@ def test_a_late_launch_shows_though_every_end_is_noticed_late():
     for launched in (0, 9, 18):
         with patch("time.perf_counter", return_value=launched + 1 + 5):
             timing = timeline.place(launched, Timing(busy=1, gap=8, begun_by=launched))
-    assert timing == (1, 8, 9)
+    assert timing == (1, 8, 9, 19)

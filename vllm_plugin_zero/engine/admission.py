@@ -6,6 +6,7 @@ from typing import Any
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 
+from vllm_plugin_zero.engine import core_loop
 from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.overlap import Overlap, Queued
 from vllm_plugin_zero.engine.pacing import RoundTimes, engine_switches, hides_host
@@ -24,6 +25,7 @@ class AdmissionScheduler(PrefillPacingScheduler):
         self.overlap: Overlap | None = None
         if hides_host(self.vllm_config):
             self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
+            core_loop.install()
         self.round_times = RoundTimes()
         # Until a burst has come back, the worker may be running plans as stock steps.
         self.worker_bursts = self._last_was_burst = False
@@ -57,7 +59,8 @@ class AdmissionScheduler(PrefillPacingScheduler):
         queued, size = Queued(held=held), len(step.num_scheduled_tokens)
         if (plan := get_plan(step)).rounds and self.worker_bursts:
             each = self.round_times.estimate(size, plan.drafts) or 0.0
-            queued = Queued(burst_seconds=plan.rounds * each, held=held)
+            measured = each == self.round_times.measured(size, plan.drafts)
+            queued = Queued(plan.rounds * each, measured, held=held)
         elif plan.prefill:
             covered = seconds is not None and overlap.covers(due, seconds)
             queued = Queued(prefill_tokens=max(due, 1), covered=covered)
@@ -71,9 +74,25 @@ class AdmissionScheduler(PrefillPacingScheduler):
         # prefill took longer to launch than to run, its first token is ready now.
         if self._short_prefill and time.perf_counter() > self._short_prefill[1]:
             return False
-        if self.overlap and not self.overlap.has_room():
+        return self.has_room() and super().should_schedule()
+
+    def has_room(self) -> bool:
+        """Whether one more step may be in flight."""
+        if self.overlap is None or self.overlap.has_room():
+            return True
+        return self._admissible() > 0 and self._takes_newcomer()
+
+    def seconds_to_listen(self) -> float:
+        """How long a new request could go ahead of the oldest step's output."""
+        vacant = not self.waiting and len(self.running) < self.max_num_active_reqs
+        if self.overlap and vacant and self._takes_newcomer():
+            return self.overlap.oldest_seconds_left()
+        return 0.0
+
+    def _takes_newcomer(self) -> bool:
+        if self.overlap is None or not self.switches.burst_ms:
             return False
-        return super().should_schedule()
+        return self.overlap.takes_newcomer() and self.can_cover_prefill()
 
     def _prefill_tokens_due(self) -> int:
         """About how many tokens of prompts vLLM would schedule now."""

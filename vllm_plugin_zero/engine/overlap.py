@@ -7,22 +7,24 @@ device. So a busy server alternates, and each burst outlasts the host's next tur
     device    |        burst 1               | A |          burst 2               | B |
 """
 
+import time
 from collections import deque
-from collections.abc import Callable
-from typing import Any, NamedTuple
-
-from vllm.v1.engine.core import EngineCore
+from typing import NamedTuple
 
 from vllm_plugin_zero.engine.pacing import HostTimes
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.executor.timeline import BurstTiming
 
 # The weight of one burst in the share of bursts that a prefill follows.
 _SMOOTHING = 0.25
+# Above this share, each burst is made long enough for a prefill that has yet to come.
+_MOSTLY = 0.5
+# A burst takes at least this share of the time that its last rounds took.
+_SURELY = 0.9
 # Longer bursts delay first tokens, so a prefill's scatter gets less room than a burst's.
 _PREFILL_DEVIATIONS = 2
 # An idle device delays each running request, and a long burst only the new ones. So the
 # share of a prefill's launch that is covered grows from this to all of it, at this batch.
-_LEAST_COVER, _FULL_COVER_BATCH = 0.4, 32
+_LEAST_COVER, _FULL_COVER_BATCH = 0.4, 16
 # Holding a prefill back pays only if it needs this many times the burst just queued.
 _WORTH_HOLDING = 1.25
 
@@ -31,17 +33,21 @@ class Queued(NamedTuple):
     """A step in flight. One that is neither a burst nor a prefill has only defaults."""
 
     burst_seconds: float = 0.0
+    measured: bool = False  # Whether `burst_seconds` is more than a cautious guess.
     prefill_tokens: int = 0  # As estimated before it was scheduled.
     held: bool = False  # A burst for which a prefill was held back.
     covered: bool = False  # A prefill that is launched while a burst runs.
     # For a burst: the tokens of each prefill since the burst before, if the batch has
     # done nothing else.
     follows: tuple[int, ...] | None = None
+    # From the scheduling of the first of those prefills to the start of that burst.
+    head_start: float = 0.0
+    launched: float = 0.0  # In seconds of `time.perf_counter`.
 
 
 class Overlap:
     def __init__(self, depth: int) -> None:
-        """`depth` steps may be in flight, and one more around a covered prefill."""
+        """`depth` steps may be in flight, and one more around a prefill."""
         self._depth = depth
         self.queue: deque[Queued] = deque()
         self._last = Queued()
@@ -53,10 +59,8 @@ class Overlap:
         self._latest_tokens, self._prefill_share = 0, 0.0
         # Whether vLLM left the waiting requests where they are, as for lack of blocks.
         self._stalled = False
-        reason = "keep the queue's last place for the burst after a prefill"
-        apply_hijack(
-            EngineCore, "step_with_batch_queue", _step, mode="wrap", reason=reason
-        )
+        self._head_start = 0.0
+        self._last_end = 0.0  # Of the last burst that has come back.
 
     def has_room(self) -> bool:
         if len(self.queue) < self._depth:
@@ -64,66 +68,89 @@ class Overlap:
         oldest_is_burst = self.queue[0].burst_seconds > 0
         return oldest_is_burst and (self._last.held or self._last.covered)
 
+    def takes_newcomer(self) -> bool:
+        """Whether a prefill may have the queue's last place before the oldest burst ends.
+
+        Not while most bursts are followed by a prefill: each then admits a whole group.
+        """
+        only_bursts = all(step.burst_seconds for step in self.queue)
+        quiet = not self._stalled and self._prefill_share <= _MOSTLY
+        return quiet and only_bursts and len(self.queue) == self._depth
+
+    def oldest_seconds_left(self) -> float:
+        """At least this long, the oldest step still runs."""
+        oldest = self.queue[0]
+        begun = max(self._last_end, oldest.launched)
+        seconds = _SURELY * oldest.burst_seconds if oldest.measured else 0.0
+        return max(begun + seconds - time.perf_counter(), 0.0)
+
     def holds_back(self, tokens: int, batch_size: int, round_seconds: float) -> bool:
         """Whether a burst should go ahead of a prefill. Never twice in a row."""
         if self._stalled or self._last.held:
             return False
         if not self.prefill_times:  # A prefill's host time is measured between bursts.
             return self._last.prefill_tokens > 0
-        queued = _WORTH_HOLDING * self._last.burst_seconds
+        queued = _WORTH_HOLDING * (self._last.burst_seconds + self._seconds_ahead())
         return self._cover(tokens, batch_size) > max(round_seconds, queued)
+
+    def _seconds_ahead(self) -> float:
+        """The decoding that is left before the last step in flight begins."""
+        return self.oldest_seconds_left() if len(self.queue) > 1 else 0.0
 
     def covers(self, tokens: int, round_seconds: float) -> bool:
         """Whether a prefill that is launched now would end soon after the last burst."""
         needed = self.prefill_times.mean(tokens)
-        return self._last.burst_seconds > 0 and needed > round_seconds
+        early = len(self.queue) >= self._depth
+        return self._last.burst_seconds > 0 and (early or needed > round_seconds)
 
     def seconds_to_hide(self, batch_size: int, held_tokens: int) -> float:
         """How long the next burst should last."""
         seconds = 0.0
-        if held_tokens or self._prefill_share > 0.5:
+        if held_tokens or self._prefill_share > _MOSTLY:
             seconds = self._cover(held_tokens or self._latest_tokens, batch_size)
-        if held_tokens and not self._last.prefill_tokens:
-            # A lone arrival: any margin would only delay its first token.
-            seconds = min(seconds, self.prefill_times.mean(held_tokens))
+        if held_tokens and self._last.burst_seconds:
+            # The last burst covers the prefill too. If it is running already, launching
+            # this one uses up some of it.
+            spent = self.burst_times.mean(batch_size) * (len(self.queue) < self._depth)
+            seconds -= max(self._last.burst_seconds - spent, 0.0)
         return max(seconds, self.burst_times.to_hide(batch_size))
 
     def _cover(self, tokens: int, batch_size: int) -> float:
         """How much decoding should be queued while the host launches a prefill."""
         least = _LEAST_COVER * self.prefill_times.mean(tokens)
-        weight = min(batch_size / _FULL_COVER_BATCH, 1)
+        weight = min(batch_size / _FULL_COVER_BATCH, 1) ** 2
         return least + weight * (self.prefill_times.to_hide(tokens) - least)
 
     def launched(self, step: Queued, prefill_was_due: bool, decoding: bool) -> None:
         """`decoding` says that some request was past its prefill before this step."""
         if step.burst_seconds:
-            step, self._prefills = step._replace(follows=self._prefills), ()
+            step = step._replace(follows=self._prefills, head_start=self._head_start)
+            self._prefills = ()
             if not step.held or self._last.prefill_tokens:
                 self._prefill_share *= 1 - _SMOOTHING
         elif step.prefill_tokens and decoding and self._prefills is not None:
-            self._prefill_share += _SMOOTHING * (not self._prefills)
+            if not self._prefills:
+                self._prefill_share += _SMOOTHING
+                self._head_start = self._seconds_ahead()
             self._prefills += (step.prefill_tokens,)
             self._latest_tokens = step.prefill_tokens
         else:
             self._prefills = None
         if not step.held:
             self._stalled = prefill_was_due and not step.prefill_tokens
-        self.queue.append(step)
-        self._last = step
+        self._last = step._replace(launched=time.perf_counter())
+        self.queue.append(self._last)
 
-    def observe(self, burst: Queued, batch_size: int, host_seconds: float) -> None:
-        if burst.follows:
-            seconds = host_seconds / len(burst.follows)
-            self.prefill_times.observe(max(burst.follows), seconds)
-        elif burst.follows is not None:
-            self.burst_times.observe(batch_size, host_seconds)
-
-
-def _step(original: Callable[..., Any], self: EngineCore) -> Any:
-    """vLLM takes a step's output only if its queue is full. If the scheduler instead
-    declines to go on, vLLM takes the output in a further call and then sleeps."""
-    outputs, launched = original(self)
-    overlap = getattr(self.scheduler, "overlap", None)
-    if outputs is None and launched and overlap and not overlap.has_room():
-        outputs, _ = original(self)
-    return outputs, launched
+    def observe(
+        self, burst: Queued, batch_size: int, timing: BurstTiming, round_seconds: float
+    ) -> None:
+        self._last_end = min(timing.end, time.perf_counter())  # Hosts' clocks may differ.
+        if timing.host is None or burst.follows is None:
+            return
+        if not (prefills := len(burst.follows)):
+            self.burst_times.observe(batch_size, timing.host)
+            return
+        # The device did not wait while it ran a prefill, which takes a round at least.
+        seconds = timing.host - min(timing.waited, prefills * round_seconds)
+        seconds = max(burst.head_start + seconds, 0.0) / prefills
+        self.prefill_times.observe(max(burst.follows), seconds)

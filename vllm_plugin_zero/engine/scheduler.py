@@ -232,11 +232,10 @@ class ZeroScheduler(AdmissionScheduler):
         self.round_times.observe(size, plan.drafts, seconds)
         # A burst queued past every request's end is empty.
         if any(output.sampled_token_ids):
-            self._reporter.burst(
-                plan, output, device_wait(queued, timing.waited, seconds)
-            )
-        if self.overlap and timing.host is not None:
-            self.overlap.observe(queued, size, timing.host)
+            waited = device_wait(queued, timing.waited, seconds)
+            self._reporter.burst(plan, output, waited)
+        if self.overlap:
+            self.overlap.observe(queued, size, timing, seconds)
         if plan.drafts and output.log is not None:
             self.tuner.observe(output.log)
 

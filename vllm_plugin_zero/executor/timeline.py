@@ -21,6 +21,7 @@ class BurstTiming(NamedTuple):
     waited: float = 0.0
     # How long the burst before would have had to last, for this one to be just in time.
     host: float | None = None
+    end: float = 0.0  # In seconds of `time.perf_counter`.
 
 
 class Timeline:
@@ -40,6 +41,6 @@ class Timeline:
         queued = end - timing.busy - launched
         before, self._last_busy, self._last_end = self._last_busy, timing.busy, end
         if before is None:
-            return BurstTiming(timing.busy)
+            return BurstTiming(timing.busy, end=end)
         waited = timing.gap if queued < _AT_ONCE_SECONDS else 0.0
-        return BurstTiming(timing.busy, waited, max(before + waited - queued, 0.0))
+        return BurstTiming(timing.busy, waited, max(before + waited - queued, 0.0), end)
