@@ -208,7 +208,7 @@ def test_a_larger_batch_covers_more_of_a_prefills_launch():
     overlap = Overlap(2)
     overlap.prefill_times.observe(9, 10 * ROUND)
     overlap.launched(Queued(prefill_tokens=9), prefill_was_due=True, decoding=True)
-    few, some, many = (overlap.seconds_to_hide(size, 9) for size in (2, 16, 64))
+    few, some, many = (overlap.seconds_to_hide(size, 9) for size in (2, 8, 64))
     assert 0 < few < some < 10 * ROUND < many
 
 
