@@ -212,6 +212,14 @@ def test_a_larger_batch_covers_more_of_a_prefills_launch():
     assert 0 < few < some < 10 * ROUND < many
 
 
+def test_only_a_large_quiet_batch_gets_spare_time():
+    overlap = Overlap(2)
+    overlap.burst_times.observe(1, 10 * ROUND)
+    assert overlap.seconds_to_hide(2, 0) < 12 * ROUND
+    assert overlap.seconds_to_hide(256, 0) > 20 * ROUND
+    assert overlap.seconds_to_hide(256, held_tokens=9) < 12 * ROUND
+
+
 def test_a_request_that_vllm_cannot_admit_holds_nothing_up():
     overlap = Overlap(2)
     overlap.prefill_times.observe(1, 6 * ROUND)

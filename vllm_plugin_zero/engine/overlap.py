@@ -25,6 +25,9 @@ _PREFILL_DEVIATIONS = 2
 # An idle device delays each running request, and a long burst only the new ones. So the
 # share of a prefill's launch that is covered grows from this to all of it, at this batch.
 _LEAST_COVER, _FULL_COVER_BATCH = 0.4, 16
+# A large batch that few requests join has long answers, and each stall delays them all.
+# So its bursts get spare time, which at this size is as much as the host needs again.
+_UNHURRIED_BATCH = 256
 # Holding a prefill back pays only if it needs this many times the burst just queued.
 _WORTH_HOLDING = 1.25
 
@@ -105,15 +108,17 @@ class Overlap:
 
     def seconds_to_hide(self, batch_size: int, held_tokens: int) -> float:
         """How long the next burst should last."""
-        seconds = 0.0
-        if held_tokens or self._prefill_share > _MOSTLY:
-            seconds = self._cover(held_tokens or self._latest_tokens, batch_size)
+        least = self.burst_times.to_hide(batch_size)
+        if not held_tokens and self._prefill_share <= _MOSTLY:
+            spare = min(batch_size / _UNHURRIED_BATCH, 1)
+            return least + spare * self.burst_times.mean(batch_size)
+        seconds = self._cover(held_tokens or self._latest_tokens, batch_size)
         if held_tokens and self._last.burst_seconds:
             # The last burst covers the prefill too. If it is running already, launching
             # this one uses up some of it.
             spent = self.burst_times.mean(batch_size) * (len(self.queue) < self._depth)
             seconds -= max(self._last.burst_seconds - spent, 0.0)
-        return max(seconds, self.burst_times.to_hide(batch_size))
+        return max(seconds, least)
 
     def _cover(self, tokens: int, batch_size: int) -> float:
         """How much decoding should be queued while the host launches a prefill."""
