@@ -32,10 +32,10 @@ def versions_launched():
     """Launches, not compiles: an earlier test may have compiled anything."""
     versions, launch = set(), Kernel._launch
 
-    def spy(kernel, items, tasks, *arguments):
+    def spy(kernel, items, tasks, tapered, *arguments):
         kinds = (a.dtype if isinstance(a, torch.Tensor) else a is None for a in arguments)
         versions.add((kernel.function.__name__, *kinds))
-        launch(kernel, items, tasks, *arguments)
+        launch(kernel, items, tasks, tapered, *arguments)
 
     with patch.object(Kernel, "_launch", spy):
         yield versions

@@ -265,9 +265,7 @@ def attend(
     tokens, heads, size = queries.shape
     _, kv_heads, block_size, _ = cache.shape
     group = heads // kv_heads
-    # A prompt's late tokens cost far more than its early ones, so it needs small tasks.
-    tasks = min(max(tokens * kv_heads // (2 * PANEL_ROWS), 4), 16)
-    _attend[tokens * kv_heads, 2 * group * size * _TYPICAL_CONTEXT, tasks](
+    _attend[tokens * kv_heads, 2 * group * size * _TYPICAL_CONTEXT](
         out,
         queries,
         *queries.stride()[:2],

@@ -20,6 +20,8 @@ from vllm_plugin_zero.cpu.kernels.team import CALL, MAX_FLOATS, MAX_WORDS, team
 _GRAIN = 1 << 16
 # Spare tasks even out threads that the system interrupts.
 _TASKS_PER_THREAD = 4
+# Multiply-adds from which a kernel's last tasks are made smaller than its first.
+_TAPER_FROM = 1 << 26
 
 _ARGUMENT_TYPES = {
     torch.float32: types.CPointer(types.float32),
@@ -70,12 +72,9 @@ class Kernel:
     """A function `f(start, stop, *arguments)` that works on a range of items.
 
     `f[items](*arguments)` runs it on one thread; `f[items, cost](*arguments)`, with
-    an item's cost in multiply-adds, shares the range if that pays. A third number sets
-    the most tasks for each thread, where items differ in cost.
-
-    A tensor arrives as a pointer to its first element and None as a null pointer, also
-    within a named tuple. One version is compiled, and cached on disk, for each
-    combination of dtypes.
+    an item's cost in multiply-adds, shares the range if that pays. A tensor arrives
+    as a pointer to its first element and None as a null pointer, also within a named
+    tuple. One version is compiled, and cached on disk, for each combination of dtypes.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -90,17 +89,18 @@ class Kernel:
         }
         self._versions: dict[tuple[Any, ...], Any] = {}
 
-    def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., None]:
+    def __getitem__(self, grid: int | tuple[int, int]) -> Callable[..., None]:
         if isinstance(grid, int):
-            return partial(self._launch, grid, 1)
-        items, cost, each = (*grid, _TASKS_PER_THREAD)[:3]
+            return partial(self._launch, grid, 1, False)
+        items, cost = grid
         threads = team().size
-        tasks = min(items, items * cost // _GRAIN, threads * each)
+        tasks = min(items, items * cost // _GRAIN, threads * _TASKS_PER_THREAD)
         if tasks > threads and tasks < items:
             tasks -= tasks % threads
-        return partial(self._launch, items, max(tasks, 1) if threads > 1 else 1)
+        tapered = items * cost >= _TAPER_FROM and items >= 2 * tasks
+        return partial(self._launch, items, max(tasks, 1) if threads > 1 else 1, tapered)
 
-    def _launch(self, items: int, tasks: int, *arguments: Any) -> None:
+    def _launch(self, items: int, tasks: int, tapered: bool, *arguments: Any) -> None:
         if self._groups:
             arguments = tuple(
                 chain.from_iterable(
@@ -113,7 +113,7 @@ class Kernel:
         for i in layout.tensors:
             values[i], kinds[i] = arguments[i].data_ptr(), arguments[i].dtype
         version = self._versions.get(key := tuple(kinds)) or self._compile(key)
-        call = CALL.pack(version.address, items, tasks, *layout.arrange(values))
+        call = CALL.pack(version.address, items, tasks, tapered, *layout.arrange(values))
         if (record := recorder.get()) is not None:
             record(call, tasks > 1, arguments)
         else:

@@ -22,6 +22,7 @@ from vllm_plugin_zero.cpu.kernels.vectors import (
     LANES,
     load_vector,
     multiply_add,
+    prefetch,
     shuffle,
     splat,
     store_vector,
@@ -32,6 +33,7 @@ TILE_ROWS, PANEL = LANES // 2, 3 * LANES
 # A product needs this many times its result's memory for unfinished sums.
 LEVELS = LANES.bit_length() - 1
 _UNROLLED = 4
+_LINE = 16  # Floats in a line of the cache.
 # A fold by halves meets the lanes in bit-reversed order. The passes then merge as the
 # digits of a binary counter carry. These are the lane and merges of all but the last.
 _PASSES = tuple(
@@ -82,11 +84,12 @@ def pack_panel(panel: Pointer, matrix: Any, rows: int, depth: int) -> None:
             transpose(into, (at(values, first * stride + k), stride), rows - 1 - first)
 
 
-def _outer_tile(resumes: bool) -> Any:
+def _outer_tile(resumes: bool, lead: int = 0) -> Any:
     """Build `f(out, a, b, steps, earlier)`, which sets a tile to `a @ b`, or adds to it.
 
     `out` is (pointer, row stride), `a` also has a step stride, and `b` is a panel.
     `earlier` is (pointer, stride, count), of float32 tiles that are then added in turn.
+    With `lead`, `a` is prefetched that many steps ahead.
     """
 
     @intrinsic
@@ -125,6 +128,9 @@ def _outer_tile(resumes: bool) -> Any:
             whole = builder.and_(args[3], I64(-_UNROLLED))
             with loop(I64(0), whole, I64(_UNROLLED)) as (first, _):
                 for i in range(_UNROLLED):
+                    if lead and i * LANES % _LINE == 0:
+                        ahead = builder.add(first, I64(i + lead))
+                        prefetch(builder, move(left, ahead, step_stride))
                     step(builder.add(first, I64(i)))
             with loop(whole, args[3], I64(1)) as (index, _):
                 step(index)
@@ -144,7 +150,7 @@ def _outer_tile(resumes: bool) -> Any:
     return tile
 
 
-_pass_tile, _resumed_tile = _outer_tile(False), _outer_tile(True)
+_pass_tile, _resumed_tile = _outer_tile(False, lead=32), _outer_tile(True)
 
 
 @inlined

@@ -37,10 +37,11 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     pointer_to,
 )
 
-# A call is: function, items, tasks, integer and pointer arguments, float arguments.
+# A call is: function, items, tasks, whether those taper, integer and pointer arguments,
+# float arguments.
 MAX_WORDS, MAX_FLOATS = 34, 4
-CALL = struct.Struct(f"3q{MAX_WORDS}q{MAX_FLOATS}d")
-_FUNCTION, _ITEMS, _TASKS, _ARGUMENTS = range(4)
+CALL = struct.Struct(f"4q{MAX_WORDS}q{MAX_FLOATS}d")
+_FUNCTION, _ITEMS, _TASKS, _TAPERED, _ARGUMENTS = range(5)
 _CALL_WORDS = CALL.size // 8
 
 # The board. Tickets only ever grow, so a late helper cannot claim a stale task.
@@ -70,6 +71,15 @@ def _invoke(typer: Any, call: Any, start: Any, stop: Any) -> Any:
 
 
 @inlined
+def _first_item(call: Pointer, task: int) -> int:
+    """Tapering tasks get ever smaller, so that no thread waits long for the last one."""
+    items, tasks = call[_ITEMS], call[_TASKS]
+    if call[_TAPERED]:
+        return items - items * (tasks - task) ** 2 // tasks**2
+    return items * task // tasks
+
+
+@inlined
 def _take_tasks(board: Pointer) -> bool:
     worked = False
     while True:
@@ -78,8 +88,10 @@ def _take_tasks(board: Pointer) -> bool:
             return worked
         if compare_and_swap(board, _CLAIMED, ticket, ticket + 1):
             call = pointer_to(board[_CURRENT_CALL], np.int64)
-            task, items, tasks = ticket - board[_FIRST_TICKET], call[_ITEMS], call[_TASKS]
-            _invoke(call, items * task // tasks, items * (task + 1) // tasks)
+            task = ticket - board[_FIRST_TICKET]
+            start, stop = _first_item(call, task), _first_item(call, task + 1)
+            if start < stop:
+                _invoke(call, start, stop)
             atomic_add(board, _FINISHED, 1)
             worked = True
 
