@@ -22,7 +22,7 @@ from vllm_plugin_zero.engine.core_loop import _request_arrives
 from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.overlap import Overlap, Queued
 from vllm_plugin_zero.executor.device import Timing
-from vllm_plugin_zero.executor.timeline import Timeline
+from vllm_plugin_zero.executor.timeline import BurstTiming, Timeline
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
@@ -210,6 +210,17 @@ def test_a_larger_batch_covers_more_of_a_prefills_launch():
     overlap.launched(Queued(prefill_tokens=9), prefill_was_due=True, decoding=True)
     few, some, many = (overlap.seconds_to_hide(size, 9) for size in (2, 8, 64))
     assert 0 < few < some < 10 * ROUND < many
+
+
+def test_waiting_for_the_device_is_not_taken_for_the_hosts_work():
+    overlap = Overlap(2)
+    overlap.observe(Queued(follows=(9, 9)), 8, BurstTiming(host=30 * ROUND), ROUND)
+    assert not overlap.prefill_times
+    # A newcomer's long prefill outlasted its own launch.
+    early = Queued(follows=(9,), head_start=20 * ROUND)
+    overlap.observe(early, 8, BurstTiming(host=-20 * ROUND), ROUND)
+    assert overlap.prefill_times
+    assert overlap.prefill_times.mean(9) == 0
 
 
 def test_only_a_large_quiet_batch_gets_spare_time():

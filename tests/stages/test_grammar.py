@@ -20,6 +20,7 @@ from tests.e2e import traffic
 from tests.e2e.options import assert_same_output
 from tests.engines import Answer, Engine, greedy
 from tests.structures import STRUCTURES, assert_valid, structured
+from vllm_plugin_zero.engine import grammar_checks
 from vllm_plugin_zero.engine.ranks import TensorParallelRanks
 from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.stages.matchers import Matchers
@@ -114,6 +115,16 @@ def test_threads_share_the_masks(engine):
     ):
         check(engine, PROMPTS, params)
     assert len(threads) > 1
+
+
+def test_a_long_burst_is_checked_in_pieces(engine):
+    grammar_checks.install()
+    only = byte_tokenizer().encode("abcdefgh")
+    late_failure = StructuredOutputsParams(regex="[a-h]{11}[0-9]")
+    failing = greedy(30, allowed_token_ids=only, structured_outputs=late_failure)
+    with patch("os.sched_yield") as gave_way:
+        check(engine, PROMPTS[:2], [greedy(30, **structured("regex")), failing], rounds=8)
+    assert gave_way.called
 
 
 def test_a_grammar_that_fails_ends_its_request_alone(engine):

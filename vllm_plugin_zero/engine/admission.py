@@ -6,7 +6,7 @@ from typing import Any
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_plugin_zero.engine import core_loop
+from vllm_plugin_zero.engine import core_loop, grammar_checks
 from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.overlap import Overlap, Queued
 from vllm_plugin_zero.engine.pacing import RoundTimes, engine_switches, hides_host
@@ -26,6 +26,7 @@ class AdmissionScheduler(PrefillPacingScheduler):
         if hides_host(self.vllm_config):
             self.overlap = Overlap(max(self.vllm_config.max_concurrent_batches - 1, 2))
             core_loop.install()
+            grammar_checks.install()
         self.round_times = RoundTimes()
         # Until a burst has come back, the worker may be running plans as stock steps.
         self.worker_bursts = self._last_was_burst = False

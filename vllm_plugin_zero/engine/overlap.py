@@ -153,7 +153,11 @@ class Overlap:
         if timing.host is None or burst.follows is None:
             return
         if not (prefills := len(burst.follows)):
-            self.burst_times.observe(batch_size, timing.host)
+            self.burst_times.observe(batch_size, max(timing.host, 0.0))
+            return
+        if prefills > 1 and not timing.waited:
+            # The queue was full, so the host waited for the burst before. Counting that
+            # as its work would make each burst longer than the last.
             return
         # The device did not wait while it ran a prefill, which takes a round at least.
         seconds = timing.host - min(timing.waited, prefills * round_seconds)

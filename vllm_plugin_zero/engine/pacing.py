@@ -147,9 +147,10 @@ class HostTimes:
         mean, deviation = self._nearest(size) or (seconds, 0.0)
         # One long pause, such as a garbage collection, says little about the next step.
         error = min(seconds - mean, mean + _HOST_JUMP_SECONDS)
+        # Half of the deviations lie above the mean. A drop must not lengthen bursts.
         self._times[size.bit_length()] = (
             mean + _HOST_SMOOTHING * error,
-            deviation + _HOST_SMOOTHING * (abs(error) - deviation),
+            deviation + _HOST_SMOOTHING * (2 * max(error, 0) - deviation),
         )
 
     def mean(self, size: int) -> float:

@@ -1,7 +1,6 @@
 """Turns vLLM's decode steps into bursts."""
 
 import math
-import os
 from functools import cache
 from typing import Any
 
@@ -244,10 +243,6 @@ class ZeroScheduler(AdmissionScheduler):
     ) -> tuple[list[int], bool]:
         """Checking token by token would be most of the host's work for a large burst."""
         head = tokens[:-1]
-        if head and self.overlap and request.request_id in self._reasoning:
-            # vLLM now checks these against the grammar. With few cores, the threads that
-            # make the running burst's masks would wait for a whole time slice.
-            os.sched_yield()
         if not head or is_stale or booking.may_stop(request, head, self.max_model_len):
             return super().append_tokens(request, tokens, is_stale)
         request.append_output_token_ids(head)

@@ -20,6 +20,7 @@ class BurstTiming(NamedTuple):
     # time of any stock steps in between.
     waited: float = 0.0
     # How long the burst before would have had to last, for this one to be just in time.
+    # Negative if the stock steps in between would have been more than enough.
     host: float | None = None
     end: float = 0.0  # In seconds of `time.perf_counter`.
 
@@ -43,4 +44,4 @@ class Timeline:
         if before is None:
             return BurstTiming(timing.busy, end=end)
         waited = timing.gap if queued < _AT_ONCE_SECONDS else 0.0
-        return BurstTiming(timing.busy, waited, max(before + waited - queued, 0.0), end)
+        return BurstTiming(timing.busy, waited, before + waited - queued, end)
