@@ -58,6 +58,7 @@ def test_a_burst_outlasts_a_scattered_host_but_not_one_long_pause():
     assert 1 < settled([1] * 50) < 1.5
     assert 1.5 < settled([0.5, 1.5] * 50) < 4
     assert settled([1] * 50 + [1000]) < 2
+    assert settled([9] * 50 + [1] * 3) < settled([9] * 50)
     assert settled([1] * 50 + [10] * 30) > 10
 
 

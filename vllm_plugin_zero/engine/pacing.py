@@ -146,11 +146,12 @@ class HostTimes:
     def observe(self, size: int, seconds: float) -> None:
         mean, deviation = self._nearest(size) or (seconds, 0.0)
         # One long pause, such as a garbage collection, says little about the next step.
-        error = min(seconds - mean, mean + _HOST_JUMP_SECONDS)
+        error = min(seconds - mean, most := mean + _HOST_JUMP_SECONDS)
         # Half of the deviations lie above the mean. A drop must not lengthen bursts.
+        spread = min(2 * max(error, 0), most)
         self._times[size.bit_length()] = (
             mean + _HOST_SMOOTHING * error,
-            deviation + _HOST_SMOOTHING * (2 * max(error, 0) - deviation),
+            deviation + _HOST_SMOOTHING * (spread - deviation),
         )
 
     def mean(self, size: int) -> float:
