@@ -77,8 +77,11 @@ class Overlap:
         Not while most bursts are followed by a prefill: each then admits a whole group.
         """
         only_bursts = all(step.burst_seconds for step in self.queue)
-        quiet = not self._stalled and self._prefill_share <= _MOSTLY
+        quiet = not self._stalled and self._prefills_are_rare()
         return quiet and only_bursts and len(self.queue) == self._depth
+
+    def _prefills_are_rare(self) -> bool:
+        return self._prefill_share <= _MOSTLY
 
     def oldest_seconds_left(self) -> float:
         """At least this long, the oldest step still runs."""
@@ -109,7 +112,7 @@ class Overlap:
     def seconds_to_hide(self, batch_size: int, held_tokens: int) -> float:
         """How long the next burst should last."""
         least = self.burst_times.to_hide(batch_size)
-        if not held_tokens and self._prefill_share <= _MOSTLY:
+        if not held_tokens and self._prefills_are_rare():
             spare = min(batch_size / _UNHURRIED_BATCH, 1)
             return least + spare * self.burst_times.mean(batch_size)
         seconds = self._cover(held_tokens or self._latest_tokens, batch_size)

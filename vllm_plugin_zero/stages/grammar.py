@@ -187,11 +187,10 @@ class Grammar(VllmStage, GuidingStage):
 
     def _read_progress(self) -> None:
         self._reported()
-        self._reports = reports = self._progress.host.tolist()
-        self._next_drafts: dict[str, list[int]] = {
-            query.request_id: report[1 + RECENT :][: self._shape.drafts]
-            for (query, _), report in zip(self._guided, reports, strict=True)
-        }
+        self._reports = self._progress.host.tolist()
+        self._next_drafts: list[list[int]] = [
+            report[1 + RECENT :][: self._shape.drafts] for report in self._reports
+        ]
 
     def _advance(self, place: int) -> None:
         (query, matcher), report = self._guided[place], self._reports[place]
@@ -204,12 +203,8 @@ class Grammar(VllmStage, GuidingStage):
             self._matchers.advance(matcher, tokens)
 
     def _fill_masks(self, place: int) -> None:
-        query, matcher = self._guided[place]
-        drafts, first_row = (
-            self._next_drafts[query.request_id],
-            place * (self._num_drafts + 1),
-        )
-        self._matchers.fill_masks(matcher, drafts, first_row)
+        (_, matcher), drafts = self._guided[place], self._next_drafts[place]
+        self._matchers.fill_masks(matcher, drafts, place * (self._num_drafts + 1))
 
     def _may_force(self, query: Query) -> bool:
         """Drafts may be replaced only where that cannot change the output: not with a
@@ -228,7 +223,7 @@ class Grammar(VllmStage, GuidingStage):
         drafts, lens = self._drafts.host.numpy(), self._draft_lens.host.numpy()
         count, lens[:] = self._shape.drafts, 0
         for i, (query, matcher) in enumerate(self._guided):
-            own = self._next_drafts[query.request_id]
+            own = self._next_drafts[i]
             forced = (
                 self._matchers.forced_tokens(matcher) if self._may_force(query) else ()
             )
