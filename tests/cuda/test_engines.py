@@ -4,6 +4,7 @@ import weakref
 from unittest.mock import patch
 
 import pytest
+import torch
 from vllm.distributed import destroy_model_parallel
 
 from benchmarks.server import serve
@@ -139,6 +140,46 @@ def test_a_larger_stock_batch_frees_nothing_that_a_round_writes(llama):
         assert all(tensor() is not None for tensor, _ in recorded)
         assert engine.generate(PROMPTS[:1], params) == expected[:1]
         assert engine.stats["burst_tokens"] == 3
+
+
+def test_short_prompts_beside_a_long_context_take_bounded_memory(tmp_path):
+    from vllm.v1.attention.backends import flash_attn
+
+    from vllm_plugin_zero.cuda import split_scratch
+
+    if flash_attn.get_flash_attn_version() != 3:
+        pytest.skip("needs FlashAttention 3")
+    attend, taken, limit = flash_attn.flash_attn_varlen_func, [], 1 << 16
+
+    def measuring(*args, **kwargs):
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        attend(*args, **kwargs)
+        taken.append(torch.cuda.max_memory_allocated() - before)
+
+    def run(most_bytes):
+        taken.clear()
+        with (
+            patch.object(split_scratch, "MOST_BYTES", most_bytes),
+            patch.object(flash_attn, "flash_attn_varlen_func", measuring),
+        ):
+            answers = engine.generate(prompts, greedy(4))
+        assert engine.stats["burst_tokens"] > 0
+        for prompt, answer in zip(prompts, answers, strict=True):
+            assert max(models.transformers_gaps(model, prompt, answer.tokens)) < 0.3
+        return max(taken)
+
+    # A step of the short prompts is one tile, which even the mock's small card splits.
+    shape = {"max_position_embeddings": 2048, "num_key_value_heads": 1}
+    model = models.save_model(tmp_path, "qwen3", **shape)
+    prompts = models.random_prompts([1290, 30, 30, 30])
+    options = {"max_model_len": 1536, "max_num_batched_tokens": 160}
+    with cuda_engine(
+        model, enable_prefix_caching=False, **UNCOMPILED | options
+    ) as engine:
+        # If this fails, vLLM bounds the splits itself and the patch can go.
+        assert run(most_bytes=1 << 40) > limit
+        assert run(most_bytes=limit) < limit
 
 
 def test_vllm_serve_answers_in_bursts(llama, tmp_path):
