@@ -13,6 +13,8 @@ from functools import partial
 from statistics import median
 from typing import Any
 
+from transformers import AutoConfig, AutoTokenizer
+
 from benchmarks import arrivals, busy, common, live, schemas
 from benchmarks.gpu_check.engines import DEEP_QUEUE
 from benchmarks.gpu_check.models import save_config, save_drafter
@@ -127,9 +129,6 @@ def started(
 
 def request_options(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
     """With vLLM's own capture sizes, at batch 8 and rounds of 1.5 ms."""
-    from transformers import AutoTokenizer
-    from vllm.sampling_params import StructuredOutputsParams
-
     with started(kind, args, tokenizer=common.download(common.SMALL)) as engines:
         yield "recording", (recorded := engines[1].call(common.rpc, "recordings"))
         common.verdict("graphs", recorded["graphs"], at_most=138)
@@ -143,14 +142,31 @@ def request_options(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]
             common.verdict("kernels", round(figures["on"]["kernels"], 1), at_most=most)
             yield name, figures
 
-        encode = AutoTokenizer.from_pretrained(common.download(common.SMALL)).encode
-        answers = [encode(schemas.orders_answer(customer)) for customer in range(8)]
-        structure = StructuredOutputsParams(json=schemas.ORDERS)
-        sampling = {"temperature": 0, "structured_outputs": structure}
-        workload = Workload("JSON", answers, 384, sampling)
-        show("JSON", figures := steady(engines, workload, args.repeats))
+        show("JSON", figures := steady(engines, _orders(8), args.repeats))
         common.verdict("idle", figures["on"]["idle"], at_most=0.15)
         yield "JSON", figures
+
+
+def grammars(args: Namespace) -> Iterator[tuple[str, Figures]]:
+    """With the tokenizer's own vocabulary, since xgrammar visits each id beyond it."""
+    tokenizer = common.download(common.SMALL)
+    own = {"vocab_size": AutoConfig.from_pretrained(tokenizer).vocab_size}
+    with started("json", args, tokenizer=tokenizer, hf_overrides=own) as engines:
+        set_round_time(engines, 1.5)
+        for batch in (8, 64):
+            figures = steady(engines, _orders(batch), args.repeats)
+            show(label := f"JSON, batch {batch}", figures)
+            yield label, figures
+
+
+def _orders(count: int) -> Workload:
+    from vllm.sampling_params import StructuredOutputsParams
+
+    encode = AutoTokenizer.from_pretrained(common.download(common.SMALL)).encode
+    answers = [encode(schemas.orders_answer(customer)) for customer in range(count)]
+    structure = StructuredOutputsParams(json=schemas.ORDERS)
+    sampling = {"temperature": 0, "structured_outputs": structure}
+    return Workload("JSON", answers, 384, sampling)
 
 
 def round_times(kind: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
@@ -253,6 +269,7 @@ PARTS: dict[str, Callable[[Namespace], Iterator[tuple[str, Figures]]]] = {
     "mtp": partial(drafter, "mtp"),
     "dflash": partial(drafter, "dflash"),
     "options": partial(request_options, "options"),
+    "json": grammars,
     "busy": partial(under_load, "plain"),
     "busy-eagle3": partial(under_load, "eagle3"),
     "served": served,

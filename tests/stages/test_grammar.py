@@ -22,6 +22,7 @@ from tests.engines import Answer, Engine, greedy
 from tests.structures import STRUCTURES, assert_valid, structured
 from vllm_plugin_zero.engine import grammar_checks
 from vllm_plugin_zero.engine.ranks import TensorParallelRanks
+from vllm_plugin_zero.stages import mask_threads, xgrammar_batch
 from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.stages.matchers import Matchers
 
@@ -100,8 +101,9 @@ def test_plain_requests_burst_beside_one_that_is_cut_short(engine):
     assert engine.stats["burst_tokens"] >= 60
 
 
-def test_threads_share_the_masks(engine):
-    threads, fill = set(), Matchers.fill_masks
+@pytest.mark.parametrize("costly", [False, True])
+def test_threads_share_only_costly_masks(engine, costly):
+    threads, fill = set(), Matchers.fill_all
 
     def noting(*args):
         threads.add(threading.current_thread().name)
@@ -111,20 +113,58 @@ def test_threads_share_the_masks(engine):
     params = [greedy(20, **structured(name)) for name in ("json", "regex", "choice")]
     with (
         patch.object(engine.runner.executor.device, "host_threads", 2),
-        patch.object(Matchers, "fill_masks", noting),
+        patch.object(mask_threads, "COSTLY_MASK_SECONDS", 0 if costly else 60),
+        patch.object(Matchers, "fill_all", noting),
     ):
         check(engine, PROMPTS, params)
-    assert len(threads) > 1
+    assert (len(threads) > 1) == costly
 
 
-def test_a_long_burst_is_checked_in_pieces(engine):
+def test_batched_masks_are_those_of_vllms_manager(engine):
+    if engine.backend != "xgrammar":
+        pytest.skip("guidance is not batched")
+    fill, batch_sizes = Matchers.fill_all, []
+
+    def compared(matchers, work):
+        work = [*work]
+        fill(matchers, work)
+        for matcher, drafts, row in work:
+            name, masks = matcher.request.request_id, matchers._masks[row:]
+            ours = masks[: len(drafts) + 1].clone()
+            matchers._filler(row).grammar_bitmask(
+                {name: matcher.request}, [name], {name: drafts}
+            )
+            assert masks[: len(ours)].equal(ours)
+
+    def counted(masks, matchers, *args):
+        batch_sizes.append(len(matchers))
+        batched(masks, matchers, *args)
+
+    batched = xgrammar_batch.fill
+    # The last request goes on after its grammar has ended.
+    params = [greedy(40, **structured(name)) for name in ("json", "json", "regex")]
+    params.append(greedy(20, **structured("choice") | {"ignore_eos": True}))
+    with (
+        patch.object(Matchers, "fill_all", compared),
+        patch.object(xgrammar_batch, "fill", counted),
+        patch.object(mask_threads, "COSTLY_MASK_SECONDS", 60),
+    ):
+        check(engine, [*PROMPTS, [9]], params)
+    assert max(batch_sizes) > 1
+
+
+@pytest.mark.parametrize("costly", [False, True])
+def test_a_costly_burst_is_checked_in_pieces(engine, costly):
     grammar_checks.install()
     only = byte_tokenizer().encode("abcdefgh")
     late_failure = StructuredOutputsParams(regex="[a-h]{11}[0-9]")
     failing = greedy(30, allowed_token_ids=only, structured_outputs=late_failure)
-    with patch("os.sched_yield") as gave_way:
+    with (
+        patch.object(grammar_checks, "COSTLY_PIECE_SECONDS", 0 if costly else 60),
+        patch("os.sched_yield") as gave_way,
+    ):
         check(engine, PROMPTS[:2], [greedy(30, **structured("regex")), failing], rounds=8)
-    assert gave_way.called
+    assert gave_way.called == costly
 
 
 def test_a_grammar_that_fails_ends_its_request_alone(engine):
@@ -235,11 +275,12 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
     # Some finish early, and vLLM then fills their rows itself.
     choice = StructuredOutputsParams(choice=["a", "bcde"])
     params = [greedy(6, structured_outputs=choice, ignore_eos=False)] * 130
-    fill, rows = Matchers.fill_masks, set()
+    fill, rows = Matchers.fill_all, set()
 
-    def counted(matchers, matcher, drafts, row):
-        rows.add(row)
-        fill(matchers, matcher, drafts, row)
+    def counted(matchers, work):
+        work = [*work]
+        rows.update(row for _, _, row in work)
+        fill(matchers, work)
 
     with start(llama, **sizes) as engine, engine.bursts_of(4):
         scheduler, front = engine.scheduler, engine.llm.llm_engine
@@ -255,7 +296,7 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
             return take(patience)
 
         with (
-            patch.object(Matchers, "fill_masks", counted),
+            patch.object(Matchers, "fill_all", counted),
             patch.object(
                 engine.runner._preparations, "take_finished", once_all_are_ready
             ),

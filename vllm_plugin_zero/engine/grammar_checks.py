@@ -1,10 +1,12 @@
 """Lets the threads that make masks run while the scheduler checks a burst's tokens.
 
-That check takes about as long as a round for each request. With few cores, the running
-burst's masks would wait for it a whole time slice, and the device with them.
+With a costly grammar, that check takes about as long as a round for each request. With
+few cores, the running burst's masks would wait for it a whole time slice, and the device
+with them.
 """
 
 import os
+import time
 from collections.abc import Callable
 
 from vllm.v1.request import Request
@@ -13,6 +15,8 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm_plugin_zero.hijack import apply_hijack
 
 _PIECE = 4
+# After a piece that took less, giving way would cost more than it saves.
+COSTLY_PIECE_SECONDS = 6e-5
 
 
 def install() -> None:
@@ -33,7 +37,10 @@ def _in_pieces(
     if len(new_token_ids) <= _PIECE or not (structure and structure.reasoning_ended):
         return original(self, request, new_token_ids)
     for start in range(0, len(new_token_ids), _PIECE):
-        os.sched_yield()
-        if not original(self, request, new_token_ids[start : start + _PIECE]):
+        end, began = start + _PIECE, time.thread_time()
+        if not original(self, request, new_token_ids[start:end]):
             return False
+        if time.thread_time() - began < COSTLY_PIECE_SECONDS:
+            return original(self, request, new_token_ids[end:])
+        os.sched_yield()
     return True

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from vllm_plugin_zero.executor.device import Graph, Replay
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.executor.stage import GuidingStage, RoundState
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
 from vllm_plugin_zero.log import logger
 
@@ -99,6 +99,9 @@ class Recordings:
                 if self._enabled and not on_demand:  # A capture cannot compile kernels.
                     ranks.attempt(partial(self._run_each, shapes))
                 ranks.attempt(partial(self.record, shapes))
+            for stage in self._round.stages:
+                if self._enabled and isinstance(stage, GuidingStage):
+                    ranks.attempt(partial(stage.record, self._device.record))
         for shape in self.by_shape:
             ranks.attempt(partial(self._replay_once, shape))
         if on_demand and self._enabled:

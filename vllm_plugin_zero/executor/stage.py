@@ -1,6 +1,6 @@
 """One thing that a round can do, and the value that stages hand on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
@@ -16,7 +16,7 @@ from vllm_plugin_zero.executor.buffers import (
     Verdict,
 )
 from vllm_plugin_zero.executor.burst import BurstResult
-from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.device import Device, Graph
 from vllm_plugin_zero.executor.queries import Query, QueryManager
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.state_machine import SpecStepKind, ZeroOverheadSpecContext
@@ -105,6 +105,9 @@ class Stage:
 
 class GuidingStage(Stage):
     """A stage with a host part, which acts in each round if a request asks for it."""
+
+    def record(self, record: Callable[[Callable[[], None]], Graph]) -> None:
+        """At start-up: record what the host part would otherwise launch in each round."""
 
     def before_scoring(self) -> None:
         """All earlier rounds have been launched. Any wait here leaves the device idle."""

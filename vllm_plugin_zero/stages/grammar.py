@@ -7,9 +7,8 @@ So the host works while the device does:
     host                                | read n, advance, fill  |
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -22,10 +21,12 @@ from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
+from vllm_plugin_zero.executor.device import Graph
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, RoundState
 from vllm_plugin_zero.stages.base import Runner, Trial, VllmStage
+from vllm_plugin_zero.stages.mask_threads import MaskThreads, Work
 from vllm_plugin_zero.stages.matchers import Matcher, Matchers, Reasoning, TrialMatchers
 
 # A request's progress is its length, this many of its last tokens, and its drafts.
@@ -43,17 +44,6 @@ class _Shared(NamedTuple):
 
     def first(self, count: int) -> "_Shared":
         return _Shared(self.device[:count], self.host[:count])
-
-
-def _run_steps(steps: Sequence[Callable[[int], None]], unclaimed: deque[int]) -> None:
-    with torch.inference_mode():  # Inference mode is set for each thread.
-        while True:
-            try:
-                place = unclaimed.popleft()
-            except IndexError:
-                return
-            for step in steps:
-                step(place)
 
 
 class Grammar(VllmStage, GuidingStage):
@@ -78,17 +68,20 @@ class Grammar(VllmStage, GuidingStage):
         self._all_progress = shared(torch.int32, size, 1 + RECENT + drafts)
         # For each scored token its row of the masks, or -1.
         self._mask_rows = torch.full_like(batch.candidates, -1)
-        self._rows = torch.zeros_like(batch.members)
+        # The guided requests' rows, and then -1.
+        self._rows = torch.full_like(batch.members, -1)
         self._drafts = shared(torch.int64, size, drafts)
         self._draft_lens = shared(torch.int32, size)
 
         self._matchers = Matchers(self.runner.vllm_config, self._all_masks.host)
-        self._pool = ThreadPoolExecutor(
-            device.host_threads, "zero-mask", device.bind_thread
-        )
+        self._threads = MaskThreads(device)
         self._compiled: dict[str, Future[Matcher]] = {}
         self._guided: list[tuple[Query, Matcher]] = []
+        self._report: Graph = self._report_progress
         self._compile_kernels()
+
+    def record(self, record: Callable[[Callable[[], None]], Graph]) -> None:
+        self._report = record(self._report_progress)
 
     def wanted(self, params: SamplingParams) -> bool:
         structure = params.structured_outputs
@@ -131,17 +124,16 @@ class Grammar(VllmStage, GuidingStage):
         by_request = mask_rows[: shape.tokens].reshape(-1, shape.width)
         by_request[places] = stride * np.arange(count)[:, None] + np.arange(shape.width)
         self._mask_rows.copy_(self.queries.send(mask_rows))
-        rows = np.array([query.row for query, _ in self._guided], np.int64)
-        self._guided_rows = self._rows[:count].copy_(self.queries.send(rows))
+        rows = np.full(len(self._rows), -1, np.int64)
+        rows[:count] = [query.row for query, _ in self._guided]
+        self._rows.copy_(self.queries.send(rows))
 
     def before_scoring(self) -> None:
-        progress, requests = self._progress, self.workspace.requests
-        self._kernels.report_progress(self._guided_rows, requests, progress.device)
-        progress.host.copy_(progress.device, non_blocking=True)
+        self._report()
         self._reported: Callable[[], object] = self.workspace.device.mark()
         if self._forcing:  # Drafts are inputs of the forward pass, so it has to wait.
             self._read_progress()
-            self._share_out(self._advance)
+            self._advance(range(len(self._guided)))
             self._force_drafts()
 
     def before_sampling(self) -> None:
@@ -149,7 +141,7 @@ class Grammar(VllmStage, GuidingStage):
             self._share_out(self._fill_masks)
         else:
             self._read_progress()
-            self._share_out(self._advance, self._fill_masks)
+            self._share_out(self._advance_and_fill)
         self._masks.send()
 
     def run(self, state: RoundState) -> None:
@@ -170,20 +162,15 @@ class Grammar(VllmStage, GuidingStage):
 
     def shutdown(self) -> None:
         self._matchers.shutdown()
-        self._pool.shutdown()
+        self._threads.shutdown()
 
-    def _share_out(self, *steps: Callable[[int], None]) -> None:
-        """Threads claim the guided requests one by one, since a mask's cost varies
-        several times over with the grammar's state. Matchers release the GIL."""
-        unclaimed = deque(range(len(self._guided)))
-        threads = min(len(unclaimed), self.workspace.device.host_threads)
-        others = [
-            self._pool.submit(_run_steps, steps, unclaimed) for _ in range(threads - 1)
-        ]
-        _run_steps(steps, unclaimed)
-        for other in others:
-            if not other.cancel():  # A thread that has not started may have no core.
-                other.result()
+    def _share_out(self, work: Work) -> None:
+        self._threads.run(work, len(self._guided), self._shape.width)
+
+    def _report_progress(self) -> None:
+        progress, requests = self._all_progress, self.workspace.requests
+        self._kernels.report_progress(self._rows, requests, progress.device)
+        progress.host.copy_(progress.device, non_blocking=True)
 
     def _read_progress(self) -> None:
         self._reported()
@@ -192,19 +179,25 @@ class Grammar(VllmStage, GuidingStage):
             report[1 + RECENT :][: self._shape.drafts] for report in self._reports
         ]
 
-    def _advance(self, place: int) -> None:
+    def _advance(self, places: range) -> None:
+        self._matchers.advance_all(map(self._news, places))
+
+    def _news(self, place: int) -> tuple[Matcher, list[int]]:
+        """A request's matcher, and the tokens that the matcher has yet to see."""
         (query, matcher), report = self._guided[place], self._reports[place]
         length, known = report[0], matcher.request.num_tokens
         if length - known > RECENT:  # After many stock steps.
             history = self.workspace.requests.token_ids[query.row]
-            self._matchers.advance(matcher, history[known:length].tolist())
-        elif length > known:
-            tokens = report[1 + RECENT - (length - known) : 1 + RECENT]
-            self._matchers.advance(matcher, tokens)
+            return matcher, history[known:length].tolist()
+        return matcher, report[1 + RECENT - (length - known) : 1 + RECENT]
 
-    def _fill_masks(self, place: int) -> None:
-        (_, matcher), drafts = self._guided[place], self._next_drafts[place]
-        self._matchers.fill_masks(matcher, drafts, place * (self._num_drafts + 1))
+    def _fill_masks(self, places: range) -> None:
+        guided, drafts, stride = self._guided, self._next_drafts, self._num_drafts + 1
+        self._matchers.fill_all((guided[i][1], drafts[i], i * stride) for i in places)
+
+    def _advance_and_fill(self, places: range) -> None:
+        self._advance(places)
+        self._fill_masks(places)
 
     def _may_force(self, query: Query) -> bool:
         """Drafts may be replaced only where that cannot change the output: not with a
@@ -233,7 +226,7 @@ class Grammar(VllmStage, GuidingStage):
         if lens.any():
             self._drafts.send()
             self._draft_lens.send()
-            self._replace_drafts(self._guided_rows)
+            self._replace_drafts(self._rows[: len(self._guided)])
 
     def _replace_drafts(self, rows: torch.Tensor) -> None:
         self._kernels.replace_drafts(
@@ -245,8 +238,7 @@ class Grammar(VllmStage, GuidingStage):
         )
 
     def _compile_kernels(self) -> None:
-        """No recording holds these two, so their first launch would stall a burst."""
-        rows, requests = self._rows[:1], self.workspace.requests
-        self._kernels.report_progress(rows, requests, self._all_progress.device)
+        """No round holds these two, so their first launch would stall a burst."""
+        self._report_progress()
         if self._num_drafts:
-            self._replace_drafts(rows)
+            self._replace_drafts(self._rows[:1])

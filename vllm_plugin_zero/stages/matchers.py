@@ -5,7 +5,7 @@ another process.
 """
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import lru_cache
@@ -22,6 +22,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
 from vllm_plugin_zero.memory import release_freed_memory
+from vllm_plugin_zero.stages import xgrammar_batch
 from vllm_plugin_zero.stages.forced_text import ForcedText
 from vllm_plugin_zero.upstream import grammars
 
@@ -48,6 +49,7 @@ class Matcher:
     request: Request
     # The request's length once the grammar had rejected a token, which ends it.
     failed_at: int | None = None
+    native: xgrammar_batch.Native | None = None  # While it can be driven in a batch.
 
 
 class Matchers:
@@ -68,14 +70,47 @@ class Matchers:
     def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
         return self._compiler.submit(self._compile, *_copy_of(request, reasoning))
 
+    def advance_all(self, work: Iterable[tuple[Matcher, list[int]]]) -> None:
+        batch = []
+        for matcher, tokens in work:
+            if (native := matcher.native) and native.special.isdisjoint(tokens):
+                matcher.request.append_output_token_ids(tokens)
+                batch.append((matcher, native.matcher, tokens))
+            elif tokens:
+                self.advance(matcher, tokens)
+        taken = xgrammar_batch.accept([b[1] for b in batch], [b[2] for b in batch])
+        for (matcher, _, tokens), count in zip(batch, taken, strict=True):
+            if count < len(tokens):
+                matcher.failed_at, matcher.native = matcher.request.num_tokens, None
+
+    def fill_all(self, work: Iterable[tuple[Matcher, list[int], int]]) -> None:
+        """Takes the arguments of `fill_masks` for each request."""
+        natives, all_drafts, rows = [], [], []
+        for matcher, drafts, first_row in work:
+            if (native := matcher.native) and native.special.isdisjoint(drafts):
+                natives.append(native.matcher)
+                all_drafts.append(drafts)
+                rows.append(first_row)
+            else:
+                self.fill_masks(matcher, drafts, first_row)
+        if natives:
+            xgrammar_batch.fill(self._masks, natives, all_drafts, rows)
+
     def advance(self, matcher: Matcher, tokens: list[int]) -> None:
         request = matcher.request
         request.append_output_token_ids(tokens)
         if matcher.failed_at is None and not self._manager.accept_tokens(request, tokens):
             matcher.failed_at = request.num_tokens
+        matcher.native = None if matcher.failed_at else xgrammar_batch.Native.of(request)
 
     def fill_masks(self, matcher: Matcher, drafts: list[int], first_row: int) -> None:
         """K+1 rows: for the next token, and after each draft."""
+        structure = matcher.request.structured_output_request
+        grammar = structure.grammar
+        if not drafts and structure.reasoning_ended and not grammar.is_terminated():
+            # The manager would do just this, in several times the mask's own time.
+            grammar.fill_bitmask(self._masks, first_row)
+            return
         name = matcher.request.request_id
         filler = self._filler(first_row)
         filler.grammar_bitmask({name: matcher.request}, [name], {name: drafts})

@@ -48,6 +48,8 @@ def _report_progress(
     drafts = requests.num_drafts
     for i in range(start, stop):
         row, report = rows[i], at(progress, i * (1 + RECENT + drafts))
+        if row < 0:
+            continue
         report[0] = length = requests.total_len[row]
         end = at(requests.token_ids, row * requests.max_model_len + length)
         for back in range(1, min(RECENT, length) + 1):

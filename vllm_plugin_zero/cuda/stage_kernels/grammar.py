@@ -64,6 +64,8 @@ def _report_progress(
 ) -> None:
     i, drafts = tl.program_id(0), requests.num_drafts
     row, report = tl.load(rows + i), progress + i * (1 + _RECENT + drafts)
+    if row < 0:
+        return
     length = tl.load(requests.total_len + row)
     tl.store(report, length)
     positions = length - _RECENT + tl.arange(0, _RECENT)
