@@ -1,5 +1,8 @@
 """Engines on the CUDA path, small enough for the mock GPU."""
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import torch
 
 from tests.engines import Engine, greedy
@@ -33,6 +36,23 @@ def small_share():
 
 def cuda_engine(model, **options):
     return Engine(model, **DEFAULTS | {"gpu_memory_utilization": small_share()} | options)
+
+
+@contextmanager
+def whole_prefills(engine, spoil=False):
+    """Yields a list of the prefills that run as one graph."""
+    manager, shapes = engine.runner.cudagraph_manager, []
+    replay = manager.run_fullgraph
+
+    def noting(shape):
+        output = replay(shape)
+        if shape.uniform_token_count is None:
+            shapes.append(shape)
+            return -output if spoil else output
+        return output
+
+    with patch.object(manager, "run_fullgraph", noting):
+        yield shapes
 
 
 def assert_bursts_equal_stock_steps(engine, params=None, prompts=PROMPTS):

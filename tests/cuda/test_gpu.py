@@ -10,7 +10,12 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from tests import models
-from tests.cuda.engines import PROMPTS, assert_bursts_equal_stock_steps, cuda_engine
+from tests.cuda.engines import (
+    PROMPTS,
+    assert_bursts_equal_stock_steps,
+    cuda_engine,
+    whole_prefills,
+)
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import MAX_MODEL_LEN, greedy
 from vllm_plugin_zero.engine.pacing import HostTimes
@@ -39,7 +44,8 @@ def test_these_are_the_defaults_on_our_platform(engine):
 def test_rounds_follow_vllms_capture_sizes(engine):
     recorded = {shape.batch_size for shape in engine.runner.executor.recordings.by_shape}
     graphs = engine.runner.cudagraph_manager.graphs
-    assert recorded == {graph.num_reqs for graph in graphs} == {1, 2, 4}
+    decoding = {graph.num_reqs for graph in graphs if graph.uniform_token_count}
+    assert recorded == decoding == {1, 2, 4}
 
 
 def test_greedy_tokens_are_stocks_and_near_transformers(engine, llama):
@@ -52,7 +58,9 @@ def test_requests_that_queue_stop_and_reach_the_length_limit(engine):
     prompts = models.random_prompts([5, 9, 30, 2, 17, MAX_MODEL_LEN - 9])
     stops = {"stop_token_ids": list(range(10, 250, 24))}
     params = [greedy(count, **stops) for count in (4, 30, 9, 17, 2)] + [greedy(50)]
-    answers = assert_bursts_equal_stock_steps(engine, params, prompts)
+    with whole_prefills(engine) as shapes:
+        answers = assert_bursts_equal_stock_steps(engine, params, prompts)
+    assert shapes
     assert {answer.finish_reason for answer in answers} == {"stop", "length"}
 
 

@@ -48,7 +48,8 @@ def play(engine, requests, preempt_all_at):
             since = step - request["arrives"]
             if since == 0:
                 prompt = {"prompt_token_ids": request["prompt"]}
-                front.add_request(str(index), prompt, request["params"])
+                params, adapter = request["params"], request.get("adapter")
+                front.add_request(str(index), prompt, params, lora_request=adapter)
             if since == request["aborted_after"]:
                 front.abort_request([str(index)])
         if step in preempt_all_at:

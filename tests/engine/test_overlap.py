@@ -18,6 +18,7 @@ from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e import traffic
 from tests.engines import Engine, greedy
 from tests.models import random_prompts, transformers_gaps
+from tests.structures import structured
 from vllm_plugin_zero.engine.core_loop import _request_arrives
 from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.overlap import Overlap, Queued
@@ -113,6 +114,7 @@ def test_tokens_stay_the_same_and_nobody_waits_for_two_bursts(engine):
 @pytest.mark.parametrize("prefill_rounds", [0.5, 20])
 def test_a_newcomer_does_not_wait_for_the_oldest_burst(engine, prefill_rounds):
     requests = staggered(4)
+    requests[3]["params"] = greedy(40, **structured("regex"))
     expected = in_stock_steps(engine, requests)
     for index, request in enumerate(requests):
         request["arrives"] = (0, 6, 13, 22)[index]
