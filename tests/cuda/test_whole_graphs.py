@@ -1,6 +1,8 @@
 """A prefill that interrupts bursts is one graph, and gives the right tokens."""
 
+import os
 import re
+from unittest.mock import patch
 
 import pytest
 from vllm.lora.request import LoRARequest
@@ -16,12 +18,10 @@ from vllm_plugin_zero.engine.self_check import SelfCheckError, self_check
 
 pytestmark = pytest.mark.gpu
 PROMPTS = models.random_prompts([9, 20, 5, 13])
-# Piecewise graphs without torch.compile.
 PIECEWISE = UNCOMPILED | {
     "compilation_config": {
         "mode": 0,
         "cudagraph_mode": "FULL_AND_PIECEWISE",
-        "use_breakable_cudagraph": True,
         "prefill_cudagraph_capture_token_sizes": [32, 64],
         "decode_cudagraph_capture_request_sizes": [4],
     }
@@ -34,9 +34,11 @@ def engine(llama, tmp_path_factory):
     drafter = {"method": "eagle", "model": head, "num_speculative_tokens": 1}
     targets = [*TARGETS, "k_proj", "gate_proj"]
     adapters = {"enable_lora": True, "lora_target_modules": targets}
-    with cuda_engine(
-        llama, speculative_config=drafter, **PIECEWISE, **adapters
-    ) as engine:
+    with (
+        # This gives piecewise graphs without torch.compile.
+        patch.dict(os.environ, VLLM_USE_BREAKABLE_CUDAGRAPH="1"),
+        cuda_engine(llama, speculative_config=drafter, **PIECEWISE, **adapters) as engine,
+    ):
         yield engine
 
 
@@ -46,13 +48,13 @@ def test_with_drafts_an_adapter_a_grammar_and_preemption(engine, llama, tmp_path
         {"prompt": prompt, "params": greedy(24), "arrives": 3 * i, "aborted_after": None}
         for i, prompt in enumerate(PROMPTS)
     ]
-    requests[1]["adapter"] = LoRARequest("one", 1, str(tmp_path))
+    requests[2]["adapter"] = LoRARequest("one", 1, str(tmp_path))
     requests[3]["params"] = greedy(24, **structured("regex"))
     with engine.bursts_of(2), engine.counting(), whole_prefills(engine) as shapes:
         answers = traffic.play(engine, requests, preempt_all_at={14})
     assert {bool(shape.num_active_loras) for shape in shapes} == {False, True}
     assert engine.stats["fallbacks"] == {}
-    for index, model in enumerate([llama, merged, llama]):
+    for index, model in enumerate([llama, llama, merged]):
         gaps = models.transformers_gaps(model, PROMPTS[index], answers[index].tokens)
         assert len(gaps) == 24
         assert max(gaps) < 0.3
