@@ -76,6 +76,13 @@ def shared_process_groups():
 
 
 @pytest.fixture(scope="session", autouse=True)
+def live_environment():
+    """vLLM would keep the first engine's variables for all later ones."""
+    with patch("vllm.v1.engine.core.enable_envs_cache"):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def quick_collections(no_write_past_a_requests_tokens):
     """vLLM collects garbage eight times for an engine. Spare it the imported modules."""
     gc.freeze()

@@ -16,6 +16,7 @@ from tests.cuda.engines import (
     cuda_engine,
     whole_prefills,
 )
+from tests.e2e import traffic
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import MAX_MODEL_LEN, greedy
 from vllm_plugin_zero.engine.pacing import HostTimes
@@ -58,10 +59,21 @@ def test_requests_that_queue_stop_and_reach_the_length_limit(engine):
     prompts = models.random_prompts([5, 9, 30, 2, 17, MAX_MODEL_LEN - 9])
     stops = {"stop_token_ids": list(range(10, 250, 24))}
     params = [greedy(count, **stops) for count in (4, 30, 9, 17, 2)] + [greedy(50)]
-    with whole_prefills(engine) as shapes:
-        answers = assert_bursts_equal_stock_steps(engine, params, prompts)
-    assert shapes
+    answers = assert_bursts_equal_stock_steps(engine, params, prompts)
     assert {answer.finish_reason for answer in answers} == {"stop", "length"}
+
+
+def test_a_short_prefill_between_bursts_is_one_graph(engine, llama):
+    prompts = models.random_prompts([9, 5], seed=2)  # Graphs hold up to 8 tokens here.
+    requests = [
+        {"prompt": prompt, "params": greedy(16), "arrives": 4 * i, "aborted_after": None}
+        for i, prompt in enumerate(prompts)
+    ]
+    with engine.bursts_of(2), whole_prefills(engine) as shapes:
+        answers = traffic.play(engine, requests)
+    assert len(shapes) == 1
+    for index, prompt in enumerate(prompts):
+        assert max(models.transformers_gaps(llama, prompt, answers[index].tokens)) < 0.3
 
 
 # In 16 bits, equal logprobs are listed in any order. The features test has them.

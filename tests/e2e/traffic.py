@@ -39,7 +39,7 @@ def scenarios(temperatures):
     )
 
 
-def play(engine, requests, preempt_all_at):
+def play(engine, requests, preempt_all_at=()):
     """Returns each request's last answer, which is partial if it was aborted."""
     front, answers = engine.llm.llm_engine, {}
     last_event = max(r["arrives"] + (r["aborted_after"] or 0) for r in requests)
