@@ -65,10 +65,7 @@ def test_requests_that_queue_stop_and_reach_the_length_limit(engine):
 
 def test_a_short_prefill_between_bursts_is_one_graph(engine, llama):
     prompts = models.random_prompts([9, 5], seed=2)  # Graphs hold up to 8 tokens here.
-    requests = [
-        {"prompt": prompt, "params": greedy(16), "arrives": 4 * i, "aborted_after": None}
-        for i, prompt in enumerate(prompts)
-    ]
+    requests = traffic.staggered(prompts, 16, gap=4)
     with engine.bursts_of(2), whole_prefills(engine) as shapes:
         answers = traffic.play(engine, requests)
     assert len(shapes) == 1

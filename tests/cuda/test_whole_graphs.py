@@ -44,10 +44,7 @@ def engine(llama, tmp_path_factory):
 
 def test_with_drafts_an_adapter_a_grammar_and_preemption(engine, llama, tmp_path):
     merged = save_adapter(tmp_path, llama, seed=1)
-    requests = [
-        {"prompt": prompt, "params": greedy(24), "arrives": 3 * i, "aborted_after": None}
-        for i, prompt in enumerate(PROMPTS)
-    ]
+    requests = traffic.staggered(PROMPTS, 24, gap=3)
     requests[2]["adapter"] = LoRARequest("one", 1, str(tmp_path))
     requests[3]["params"] = greedy(24, **structured("regex"))
     with engine.bursts_of(2), engine.counting(), whole_prefills(engine) as shapes:

@@ -126,7 +126,7 @@ def test_the_speculation_length_may_change_at_every_burst(trio):
         patch.object(trio.zero.scheduler.tuner, "choose", lambda size: next(lengths)),
         trio.zero.counting(),
     ):
-        answers = traffic.play(trio.zero, requests, preempt_all_at=())
+        answers = traffic.play(trio.zero, requests)
     assert [answers[0]] == trio.plain.generate(PROMPTS[-1:], greedy(80))
     assert trio.zero.stats["proposed"] > 0
     if trio.name == "self":  # So the draft's KV cache stayed whole.

@@ -39,6 +39,19 @@ def scenarios(temperatures):
     )
 
 
+def staggered(prompts, max_tokens, gap):
+    """Greedy requests that arrive `gap` steps apart and are never aborted."""
+    return [
+        {
+            "prompt": prompt,
+            "params": greedy(max_tokens),
+            "arrives": gap * index,
+            "aborted_after": None,
+        }
+        for index, prompt in enumerate(prompts)
+    ]
+
+
 def play(engine, requests, preempt_all_at=()):
     """Returns each request's last answer, which is partial if it was aborted."""
     front, answers = engine.llm.llm_engine, {}

@@ -84,10 +84,7 @@ def listening(engine):
 
 def staggered(count):
     prompts = random_prompts([9, 30, 17, 60, 4, 22, 13, 35][:count])
-    return [
-        {"prompt": prompt, "params": greedy(40), "arrives": 2 * i, "aborted_after": None}
-        for i, prompt in enumerate(prompts)
-    ]
+    return traffic.staggered(prompts, 40, gap=2)
 
 
 def in_stock_steps(engine, requests):
@@ -154,7 +151,7 @@ def test_a_guessed_round_time_never_delays_an_output():
 def test_a_device_bound_engine_holds_nothing_back(engine):
     overlap = engine.scheduler.overlap
     with paced(engine, 0.5) as steps, patch.object(overlap, "takes_newcomer", bool):
-        traffic.play(engine, staggered(5), preempt_all_at=())
+        traffic.play(engine, staggered(5))
     assert engine.stats["bursts"] > 0
     assert not any(queued.held for _, queued, _ in steps)
     assert max(depth for _, _, depth in steps) == 2

@@ -48,15 +48,12 @@ def pair(request, tmp_path_factory):
 def test_a_request_alone_is_never_preempted(pair):
     (zero, stock), [prompt] = pair, random_prompts([100])
     scheduler = zero.scheduler
-    requests = [
-        {"prompt": prompt, "params": greedy(150), "arrives": 0, "aborted_after": None}
-    ]
-    scenario = {"requests": requests, "preempt_all_at": ()}
+    requests = traffic.staggered([prompt], 150, gap=0)
     preempt = patch.object(
         scheduler, "_preempt_request", wraps=scheduler._preempt_request
     )
     with zero.bursts_of(64), preempt as spy, zero.counting():
-        answers = traffic.play(zero, **scenario)
+        answers = traffic.play(zero, requests)
     assert [answers[0]] == stock.generate([prompt], greedy(150))
     assert zero.stats["rounds"] > 2 * zero.stats["bursts"] > 0
     spy.assert_not_called()
