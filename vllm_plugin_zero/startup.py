@@ -90,9 +90,9 @@ def activate() -> None:
         stream_status.apply()
     if ours:
         from vllm_plugin_zero.serving import admission, failed_requests
-        from vllm_plugin_zero.upstream import open_streams
+        from vllm_plugin_zero.upstream import patches
 
-        open_streams.apply()
+        patches.apply()
         admission.apply()
         failed_requests.apply()
     _install_metrics(ours)

@@ -14,7 +14,8 @@ from tests.engines import Engine, greedy
 from vllm_plugin_zero.cli.verdict import judge
 from vllm_plugin_zero.stages.allowlist import unclaimed_fields
 from vllm_plugin_zero.stages.pipeline import STAGES
-from vllm_plugin_zero.upstream import contract, open_streams, source
+from vllm_plugin_zero.upstream import contract, source
+from vllm_plugin_zero.upstream.patches import open_streams
 from vllm_plugin_zero.upstream.releases import SUPPORTED, installed_release
 
 ROOT = Path(__file__).parents[2]
