@@ -103,14 +103,16 @@ def stamp(a):
 
 @twin("_vllm_fa3_C::get_scheduler_metadata")
 def tile_schedule(results, a):
-    results[0].fill_(stamp(a))
+    """Its size follows from its layout, which a graph's kernel has fixed."""
+    results[0].fill_(stamp(a) + results[0].numel())
 
 
 @twin("_vllm_fa3_C::fwd")
 def flash_attention_3(results, a):
     require_unset(a, "k_new")
-    if a.scheduler_metadata is not None:
-        assert a.scheduler_metadata[0] == stamp(a), "the tile schedule is stale"
+    if (schedule := a.scheduler_metadata) is not None:
+        expected = stamp(a) + schedule.numel()
+        assert schedule[0] == expected, "the tile schedule is stale, or of another layout"
     attend(results[0], a, a.page_table)
 
 

@@ -1,20 +1,16 @@
 """The CUDA worker, which records its rounds along with vLLM's own graphs."""
 
 from functools import partial
-from typing import Any
 
 import torch
 from vllm.config import CUDAGraphMode
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.config import is_zero_no_thread
-from vllm_plugin_zero.cuda import split_scratch, whole_graphs
+from vllm_plugin_zero.cuda import split_scratch
 from vllm_plugin_zero.cuda.device import CudaDevice
-from vllm_plugin_zero.engine.assembly import model_blocker
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
-from vllm_plugin_zero.engine.messages import get_plan
 from vllm_plugin_zero.engine.runner import ZeroModelRunner
 from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.executor.recordings import start_up_shapes
@@ -30,9 +26,6 @@ class ZeroCudaRunner(ZeroModelRunner):
 
     def capture_model(self, *, profile_only: bool = False) -> int:
         """Recording here lets vLLM size the KV cache around our graphs too."""
-        blocker = config_blocker(self.vllm_config) or model_blocker(self)
-        if self.switches.overhead and not blocker:
-            whole_graphs.request_capture(self)
         used = super().capture_model(profile_only=profile_only)
         if profile_only:  # The profile's KV cache is about to be thrown away.
             return used + self._estimate_round_bytes()
@@ -42,12 +35,6 @@ class ZeroCudaRunner(ZeroModelRunner):
         self.start_executor(None if full else "full CUDA graphs are off")
         torch.accelerator.empty_cache()
         return used + max(free - torch.accelerator.get_memory_info()[0], 0)
-
-    def execute_model(
-        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
-    ) -> Any:
-        with whole_graphs.preferred(get_plan(scheduler_output).interrupts):
-            return super().execute_model(scheduler_output, *args, **kwargs)
 
     def _estimate_round_bytes(self) -> int:
         """Activations share the pool of vLLM's graphs, which hold no logits."""

@@ -66,7 +66,6 @@ class ZeroScheduler(AdmissionScheduler):
         self._reasoning: dict[str, Reasoning] = {}
         # Admitted, but not yet to be decoded: a worker is compiling their grammar.
         self._preparing: set[str] = set()
-        self._last_burst: set[str] = set()
         self._reporter = StepReporter(self, self.blocker)
 
     def add_request(self, request: Request) -> None:
@@ -87,7 +86,6 @@ class ZeroScheduler(AdmissionScheduler):
         self._seeded.discard(request_id)
         self._reasoning.pop(request_id, None)
         self._preparing.discard(request_id)
-        self._last_burst.discard(request_id)
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for request_id in self._preparing if self.worker_bursts else ():
@@ -140,7 +138,6 @@ class ZeroScheduler(AdmissionScheduler):
             self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
         super().advance_requests(step)
         if plan.rounds and self.worker_bursts:
-            self._last_burst = set(step.num_scheduled_tokens)
             # The worker makes the masks, so the engine need not wait for earlier tokens.
             step.has_structured_output_requests = False
             step.has_structured_output_spec_decode = False
@@ -154,8 +151,7 @@ class ZeroScheduler(AdmissionScheduler):
         if not requests:
             return StepPlan()
         if step.scheduled_new_reqs or any(r.is_prefill_chunk for r in requests):
-            interrupts = not self._last_burst.isdisjoint(scheduled)
-            return StepPlan(prefill=True, interrupts=interrupts)
+            return StepPlan(prefill=True)
         if self.blocker is not None:
             return StepPlan(fallback=self.blocker)
         if step.has_sync_kv_loads:

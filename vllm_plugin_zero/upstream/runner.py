@@ -63,11 +63,6 @@ class BaseRunner(GPUModelRunner):
         self._set_active_loras(ids_by_token, ids_by_token, adapters)
 
 
-def graphs_to_capture(manager: Any) -> dict[Any, list[Any]]:
-    """By graph mode, the shapes that the manager is going to capture."""
-    return manager._capture_descs
-
-
 class BaseWorker(Worker):
     def make_model_runner(self) -> GPUModelRunner:
         """Called by vLLM's `init_device`."""

@@ -1,0 +1,68 @@
+"""A prefill that joins bursting requests runs as it would in stock vLLM."""
+
+import os
+from unittest.mock import patch
+
+import pytest
+from PIL import Image
+from vllm.distributed import destroy_model_parallel
+
+from tests import models
+from tests.cuda.engines import UNCOMPILED, cuda_engine
+from tests.e2e import traffic
+from tests.engines import greedy
+from tests.families.shapes import FAMILIES, IMAGES
+from tests.families.test_families import PIXELS
+
+pytestmark = pytest.mark.gpu
+# The kinds of graph that vLLM has by default.
+PIECEWISE = UNCOMPILED | {
+    "compilation_config": {
+        "mode": 0,
+        "cudagraph_mode": "FULL_AND_PIECEWISE",
+        "prefill_cudagraph_capture_token_sizes": [32],
+        "decode_cudagraph_capture_request_sizes": [1],
+    },
+    "enable_prefix_caching": False,
+}
+
+
+@pytest.fixture(autouse=True)
+def piecewise_graphs_without_the_compiler():
+    destroy_model_parallel()
+    with patch.dict(os.environ, VLLM_USE_BREAKABLE_CUDAGRAPH="1"):
+        yield
+
+
+def test_an_image_leaves_no_trace_in_the_next_prompt(tmp_path):
+    """Qwen3-VL clears an image's features behind a branch on the host."""
+
+    def text_alone():
+        [output] = engine.outputs([[9, 8, 7, 6, 5, 4, 3, 9]], greedy(3, logprobs=0))
+        return output.outputs[0].cumulative_logprob
+
+    options = PIECEWISE | {"limit_mm_per_prompt": {"video": 0}}
+    with cuda_engine(FAMILIES["Qwen3-VL"](tmp_path), **options) as engine:
+        front, before = engine.llm.llm_engine, text_alone()
+        picture = {"image": Image.fromarray(PIXELS)}
+        prompt = {"prompt": IMAGES["Qwen3-VL"], "multi_modal_data": picture}
+        with engine.bursts_of(2), engine.counting():
+            front.add_request("text", {"prompt_token_ids": [5]}, greedy(16))
+            for _ in range(4):
+                front.step()
+            front.add_request("image", prompt, greedy(1))
+            engine.drain()
+        assert engine.stats["burst_tokens"] > 8
+        assert text_alone() == before
+
+
+def test_a_prompt_of_one_token_gets_a_tile_schedule_that_fits(tmp_path):
+    """At this head size, the schedule's layout depends on the longest query."""
+    model = models.save_model(tmp_path, "qwen3", head_dim=64)
+    prompts = models.random_prompts([9, 1])
+    with cuda_engine(model, **PIECEWISE) as engine:
+        with engine.bursts_of(2), engine.counting():
+            answers = traffic.play(engine, traffic.staggered(prompts, 10, gap=4))
+        assert engine.stats["burst_tokens"] > 0
+    for index, prompt in enumerate(prompts):
+        assert max(models.transformers_gaps(model, prompt, answers[index].tokens)) < 0.3
