@@ -101,8 +101,8 @@ class ZeroScheduler(AdmissionScheduler):
         return not (guided or unfit)
 
     def _too_large(self, batch_size: int) -> bool:
-        by_size = self.dynamic_sd_lookup
-        drafts = by_size[batch_size] if by_size else self.num_spec_tokens
+        by_size = self.dynamic_sd_lookup  # Its entry for an empty batch is filler.
+        drafts = by_size[max(batch_size, 1)] if by_size else self.num_spec_tokens
         return batch_size > self._sizes[drafts][-1]
 
     def _timed_limits(self, batch_size: int) -> tuple[dict[str, int], int]:
