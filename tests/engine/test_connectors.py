@@ -60,9 +60,9 @@ def test_one_engine_decodes_what_another_has_prefilled(llama, tmp_path, drafts):
 
 
 @contextmanager
-def nixl_engine(model, **options):
+def nixl_engine(model, extra=(), **options):
     """Each has a connector of its own, though vLLM keeps only one for the process."""
-    config = connector("NixlConnector")
+    config = connector("NixlConnector", **dict(extra))
     config["kv_transfer_config"]["kv_buffer_device"] = "cpu"
     env = {"UCX_TLS": "tcp", "UCX_NET_DEVICES": "lo"}
     with (
@@ -99,6 +99,20 @@ def test_nixls_decode_side_pulls_a_prefill_while_it_bursts(llama, drafts):
         assert pulled == [len(prompt) for prompt in PROMPTS]
         assert consumer.stats["burst_tokens"] > 140 and not consumer.stats["fallbacks"]
         consumer.assert_idle()
+
+
+def test_nixl_offers_only_the_kv_that_was_written(llama):
+    both_ways = {"bidirectional_kv_xfer": True, "kv_recompute_threshold": 0}
+    with nixl_engine(llama, both_ways) as engine, engine.bursts_of(8):
+        [whole] = engine.generate(PROMPTS[1:], greedy(12))
+        assert whole.tokens[-1] not in whole.tokens[:-1]
+        handover = {"kv_transfer_params": {"do_remote_decode": False}}
+        params = greedy(60, stop_token_ids=whole.tokens[-1:], extra_args=handover)
+        [output] = engine.outputs(PROMPTS[1:], params)
+        assert engine.stats["burst_tokens"] == 11
+    # No round runs on the last token.
+    assert output.kv_transfer_params["remote_num_tokens"] == 21 + 12 - 1
+    assert len(output.kv_transfer_params["remote_block_ids"][0]) == 32 // BLOCK_SIZE
 
 
 def test_the_connector_is_told_of_the_blocks_that_a_burst_adds(llama):

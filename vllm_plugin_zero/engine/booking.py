@@ -37,12 +37,24 @@ def settle(
             # Preempted since, which reset the other counts.
             request.num_stale_output_tokens -= booked
             continue
+        if request.is_finished():  # A KV connector keeps it, and has read its counts.
+            continue
         surplus = step.num_scheduled_tokens[request_id] + booked - len(tokens)
         request.num_computed_tokens -= surplus
         if request.num_output_placeholders > 0:
             request.num_output_placeholders -= surplus
             # vLLM counts off one more step, but only if there is a token.
             request.num_output_placeholder_steps -= plan.rounds - bool(tokens)
+
+
+def withdraw(request: Request) -> None:
+    """Count only the KV that a finished request is sure to have.
+
+    Rounds skip a request that has ended, so the tokens in flight may never be computed.
+    They stay in `num_in_flight_tokens`, since after an abort the device does go on.
+    """
+    written = max(request.num_prompt_tokens, request.num_tokens - 1)
+    request.num_computed_tokens = min(request.num_computed_tokens, written)
 
 
 def may_stop(request: Request, tokens: list[int], max_model_len: int) -> bool:

@@ -87,6 +87,10 @@ class ZeroScheduler(AdmissionScheduler):
         self._reasoning.pop(request_id, None)
         self._preparing.discard(request_id)
 
+    def before_handover(self, request: Request) -> None:
+        if self.worker_bursts:
+            booking.withdraw(request)
+
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
         for request_id in self._preparing if self.worker_bursts else ():
             if not (request := self.requests[request_id]).is_prefill_chunk:

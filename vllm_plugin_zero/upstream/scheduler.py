@@ -26,6 +26,9 @@ class BaseScheduler(Scheduler):
     def forget_request(self, request_id: str) -> None:
         """Called once for each request that has finished."""
 
+    def before_handover(self, request: Request) -> None:
+        """A KV connector is about to read a finished request's counts."""
+
     def take_blocks_to_zero(self) -> list[int]:
         """The blocks allocated since the last call, if the cache needs them zeroed."""
         return self._get_new_block_ids_to_zero() or []
@@ -45,6 +48,10 @@ class BaseScheduler(Scheduler):
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
         return self.append_tokens(request, new_token_ids, is_stale)
+
+    def _connector_finished(self, request: Request) -> Any:
+        self.before_handover(request)
+        return super()._connector_finished(request)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self.forget_request(request.request_id)
