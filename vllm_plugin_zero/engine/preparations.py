@@ -29,21 +29,21 @@ class Preparations:
             return {}
         running = [future for own in self._futures.values() for future in own]
         wait(running, patience, "FIRST_COMPLETED")
-        by_rank = TensorParallelRanks().gather(
-            {
-                request_id: all(map(_succeeded, futures))
-                for request_id, futures in self._futures.items()
-                if all(future.done() for future in futures)
-            }
-        )
+        # By position: under `external_launcher`, each rank has its own request ids.
+        by_rank = TensorParallelRanks().gather([*map(_outcome, self._futures.values())])
         finished = {
-            request_id: all(outcomes[request_id] for outcomes in by_rank)
-            for request_id in by_rank[0]
-            if all(request_id in outcomes for outcomes in by_rank)
+            request_id: all(outcomes)
+            for request_id, *outcomes in zip(self._futures, *by_rank, strict=True)
+            if None not in outcomes
         }
         for request_id in finished:
             del self._futures[request_id]
         return finished
+
+
+def _outcome(futures: Sequence[Future[Any]]) -> bool | None:
+    done = all(future.done() for future in futures)
+    return all(map(_succeeded, futures)) if done else None
 
 
 def _succeeded(future: Future[Any]) -> bool:
