@@ -39,20 +39,19 @@ def cuda_engine(model, **options):
 
 
 @contextmanager
-def whole_prefills(engine, spoil=False):
-    """Yields a list of the prefills that run as one graph."""
-    manager, shapes = engine.runner.cudagraph_manager, []
-    replay = manager.run_fullgraph
+def caching_attention():
+    """Attention keeps what it derives on its metadata, as FlashInfer's MLA does."""
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
-    def noting(shape):
-        output = replay(shape)
-        if shape.uniform_token_count is None:
-            shapes.append(shape)
-            return -output if spoil else output
-        return output
+    forward = FlashAttentionImpl.forward
 
-    with patch.object(manager, "run_fullgraph", noting):
-        yield shapes
+    def caching(impl, layer, query, key, value, cache, metadata, *args, **kwargs):
+        if metadata is not None and not hasattr(metadata, "gathered"):
+            metadata.gathered = metadata.block_table = metadata.block_table.clone()
+        return forward(impl, layer, query, key, value, cache, metadata, *args, **kwargs)
+
+    with patch.object(FlashAttentionImpl, "forward", caching):
+        yield
 
 
 def assert_bursts_equal_stock_steps(engine, params=None, prompts=PROMPTS):

@@ -13,6 +13,7 @@ from tests.cuda.engines import (
     PROMPTS,
     UNCOMPILED,
     assert_bursts_equal_stock_steps,
+    caching_attention,
     cuda_engine,
     small_share,
 )
@@ -48,7 +49,10 @@ def test_each_drafter(tmp_path, name):
     config["num_speculative_tokens"] = K
     options = {} if name == "eagle3" else UNCOMPILED
     prompts = [*PROMPTS[:2], [7, 8, 9] * 4]
-    with cuda_engine(target, speculative_config=config, **options) as engine:
+    with (
+        caching_attention(),
+        cuda_engine(target, speculative_config=config, **options) as engine,
+    ):
         with engine.bursts_of(3, K):
             # The EAGLE-3 head knows only the even tokens.
             allowed = [*range(0, models.VOCAB, 2)] if name == "eagle3" else None

@@ -1,6 +1,9 @@
 """Attention metadata that is built once for a shape and refreshed on the device."""
 
 from collections.abc import Iterator
+from copy import copy
+from dataclasses import is_dataclass
+from typing import Any
 
 import torch
 from vllm.v1.attention.backend import AttentionMetadataBuilder
@@ -65,6 +68,25 @@ def only_decodes(state: AttentionState) -> AttentionState:
     return state
 
 
+def fresh(state: AttentionState) -> AttentionState:
+    """New metadata objects around the same tensors, for one pass to use.
+
+    A backend may cache a kernel's result on its metadata. The next pass with that object
+    would skip the kernel, and so would the recording of that pass.
+    """
+    copies = {id(each): each for each in state.attn_metadata.values()}
+    copies = {key: _copied(each) for key, each in copies.items()}
+    by_layer = {layer: copies[id(each)] for layer, each in state.attn_metadata.items()}
+    return state._replace(attn_metadata=by_layer)
+
+
+def _copied(metadata: Any) -> Any:
+    twin = copy(metadata)
+    parts = vars(twin)
+    parts |= {name: _copied(part) for name, part in parts.items() if is_dataclass(part)}
+    return twin
+
+
 def update_metadata(
     groups: list[list[AttentionGroup]], state: AttentionState, width: int
 ) -> None:
@@ -121,15 +143,12 @@ class StaticAttention:
         )
         self._states[rows, width] = only_decodes(state)
 
-    def planned(self, rows: int, width: int) -> AttentionState:
-        return self._states[rows, width]
-
     def refresh(
         self, live_rows: torch.Tensor, positions: torch.Tensor, width: int
     ) -> AttentionState:
         """Follow the input buffers' new contents. A row of -1 writes no KV."""
         rows = len(live_rows)
-        state = self._states[rows, width]
+        state = fresh(self._states[rows, width])
         self._runner.block_tables.compute_slot_mappings(
             live_rows,
             self._buffers.query_start_loc,

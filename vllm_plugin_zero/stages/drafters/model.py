@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm_plugin_zero.executor import SpecStepKind
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.attention import StaticAttention
+from vllm_plugin_zero.stages.attention import StaticAttention, fresh
 from vllm_plugin_zero.stages.drafters.base import ModelDrafter
 from vllm_plugin_zero.upstream import speculator as passes
 
@@ -55,9 +55,8 @@ class AutoregressiveDrafter(ModelDrafter):
             # Gemma 4's head reads the target's KV cache, and stays at one position.
             if step == 1 or speculator.advance_draft_positions:
                 positions = speculator.input_buffers.positions
-                self._decode_attention.refresh(live_rows, positions, 1)
-            attention = self._decode_attention.planned(size, 1)
-            passes.run_decode_pass(speculator, size, attention, drafts)
+                self._attention = self._decode_attention.refresh(live_rows, positions, 1)
+            passes.run_decode_pass(speculator, size, self._attention, drafts)
             if step == drafts - 1:
                 speculator.on_multi_step_decode_end(size)
 
@@ -122,4 +121,4 @@ class EagleDrafter(AutoregressiveDrafter):
             self.runner.req_states.next_prefill_tokens,
             speculator.max_num_reqs,
         )
-        return scored.num_tokens, state.attention
+        return scored.num_tokens, fresh(state.attention)
