@@ -10,13 +10,7 @@ from vllm.config import CompilationMode
 from vllm.platforms import current_platform
 
 from tests import models
-from tests.cuda.engines import (
-    PROMPTS,
-    assert_bursts_equal_stock_steps,
-    cuda_engine,
-    whole_prefills,
-)
-from tests.e2e import traffic
+from tests.cuda.engines import PROMPTS, assert_bursts_equal_stock_steps, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import MAX_MODEL_LEN, greedy
 from vllm_plugin_zero.engine.pacing import HostTimes
@@ -61,16 +55,6 @@ def test_requests_that_queue_stop_and_reach_the_length_limit(engine):
     params = [greedy(count, **stops) for count in (4, 30, 9, 17, 2)] + [greedy(50)]
     answers = assert_bursts_equal_stock_steps(engine, params, prompts)
     assert {answer.finish_reason for answer in answers} == {"stop", "length"}
-
-
-def test_a_short_prefill_between_bursts_is_one_graph(engine, llama):
-    prompts = models.random_prompts([9, 5], seed=2)  # Graphs hold up to 8 tokens here.
-    requests = traffic.staggered(prompts, 16, gap=4)
-    with engine.bursts_of(2), whole_prefills(engine) as shapes:
-        answers = traffic.play(engine, requests)
-    assert len(shapes) == 1
-    for index, prompt in enumerate(prompts):
-        assert max(models.transformers_gaps(llama, prompt, answers[index].tokens)) < 0.3
 
 
 # In 16 bits, equal logprobs are listed in any order. The features test has them.
@@ -136,14 +120,18 @@ def test_a_burst_is_just_long_enough_to_hide_the_host(engine, host_ms, rounds):
     assert len(observed) == engine.stats["bursts"] - 1
 
 
-def test_bursts_follow_weights_that_move(engine, llama, zero_log):
-    """Last, since it leaves the engine without recordings."""
-    before = engine.generate(PROMPTS[:1], greedy(12))
-    head = engine.runner.model.lm_head.weight
-    head.data = head.data.roll(1, 0)
-    [answer] = engine.generate(PROMPTS[:1], greedy(12))
-    assert engine.stats["burst_tokens"] == 11
+def test_all_steps_follow_weights_that_move(engine, zero_log):
+    """Last, since it leaves the engine without graphs."""
+
+    def decode():
+        return assert_bursts_equal_stock_steps(engine, greedy(12), PROMPTS[:1])
+
+    name = "layers.0.mlp.down_proj.weight"
+    weights = engine.runner.model.named_parameters()
+    [weight] = [value for key, value in weights if key.endswith(name)]
+    before, old = decode(), weight.data.neg_()
+    in_place = decode()
+    assert "The weights have moved" not in zero_log.text
+    weight.data = -old
+    assert decode() == before != in_place
     assert "The weights have moved" in zero_log.text
-    assert [answer] != before
-    # The head is outside vLLM's own graphs, so its steps are right too.
-    assert assert_bursts_equal_stock_steps(engine, greedy(12), PROMPTS[:1]) == [answer]

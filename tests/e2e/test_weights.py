@@ -61,7 +61,7 @@ def new_module(model):
     first.mlp, second.mlp = second.mlp, first.mlp
 
 
-@pytest.mark.cpu  # On a GPU, the graphs of vLLM's own steps keep the old weights.
+@pytest.mark.cpu  # With the switch off, a GPU's graphs keep the old weights.
 @pytest.mark.parametrize(
     "change",
     [

@@ -72,7 +72,8 @@ class ZeroModelRunner(BaseRunner):
             self.pipeline, self.executor = make_executor(self, self.zero_device)
             with self.pipeline.start_up():
                 self.executor.recordings.warm_up(ranks)
-                self._weights, failure = WeightWatch(self._models), "self-check failed"
+                self._weights = WeightWatch(self.recorded_modules)
+                failure = "self-check failed"
                 self_check(self, self.pipeline.trials(), ranks)
             self.executor.reset()
             self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
@@ -85,9 +86,6 @@ class ZeroModelRunner(BaseRunner):
         """Wait until nothing in flight reads the device's memory."""
         if self.executor is not None:
             self.executor.drain()
-
-    def _models(self) -> list[torch.nn.Module]:
-        return [m for m in (self.model, self.get_draft_model()) if m is not None]
 
     def _stop_executor(self) -> None:
         if self.executor is not None:
@@ -175,9 +173,9 @@ class ZeroModelRunner(BaseRunner):
         self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
     ) -> Any:
         plan = get_plan(scheduler_output)
+        # Before the fence, so that on a CPU this overlaps the burst that is running.
+        self._drop_stale_graphs()
         if self.executor is not None and plan.rounds:
-            # Before the fence, so that on a CPU this overlaps the burst that is running.
-            self._drop_stale_recordings()
             self.executor.fence()
             self._pending = self._burst(self.executor, scheduler_output, plan)
             return None
@@ -273,14 +271,16 @@ class ZeroModelRunner(BaseRunner):
         if self.executor is not None:
             self.executor.note_stock_step()
 
-    def _drop_stale_recordings(self) -> None:
+    def _drop_stale_graphs(self) -> None:
+        """vLLM's graphs hold the old addresses too."""
         if self.executor and self._weights and self._weights.moved():
             logger.warning(
-                "The weights have moved, so the recorded rounds are dropped. "
+                "The weights have moved, so all recorded steps are dropped. "
                 "Update weights in place, as with `p.data.copy_(new)`, to keep them."
             )
             self.executor.drain()
             self.executor.recordings.discard()
+            self.release_graphs()
 
     def shutdown(self) -> None:
         self._stop_executor()

@@ -1,6 +1,6 @@
 """Notices when a weight moves, since a recording would go on reading the old memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable
 from operator import getitem
 from typing import Any
 
@@ -11,8 +11,8 @@ from torch.nn.modules import module as hooks
 class WeightWatch:
     """Writes in place need no watching. `p.data = x` calls no hook, so it is polled."""
 
-    def __init__(self, models: Callable[[], Sequence[torch.nn.Module]]) -> None:
-        self._models = models
+    def __init__(self, modules: Callable[[], Iterable[torch.nn.Module]]) -> None:
+        self._modules = modules
         self._scan()
         self._hooks = [
             register(self._note_assignment)
@@ -45,8 +45,7 @@ class WeightWatch:
         self._assigned = False
         places = [
             (table, name)
-            for model in self._models()
-            for module in model.modules()
+            for module in self._modules()
             for table in (module._parameters, module._buffers)
             for name, value in table.items()
             if value is not None
@@ -55,7 +54,7 @@ class WeightWatch:
         self._addresses = self._poll()
 
     def _poll(self) -> list[int]:
-        # This runs before every burst. vLLM's parameter classes would add a Python call.
+        # This runs before every step. vLLM's parameter classes would add a Python call.
         with torch._C.DisableTorchFunction():
             tensors: list[Any] = list(map(getitem, self._tables, self._names))
             return list(map(torch.Tensor.data_ptr, tensors))

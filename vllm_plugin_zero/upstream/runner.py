@@ -9,6 +9,7 @@ import torch
 from vllm.device_allocator.sleep_mode_backend import SleepModeBackend
 from vllm.lora.request import LoRARequest
 from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -41,6 +42,35 @@ class BaseRunner(GPUModelRunner):
     def _remove_request(self, req_id: str) -> bool:
         return self.remove_request(req_id)
 
+    def recorded_modules(self) -> list[torch.nn.Module]:
+        """Those of the model and its drafter whose tensors a graph may hold.
+
+        An encoder without graphs is left out: some replace their buffers as they run.
+        """
+        modules: dict[torch.nn.Module, None] = {}
+        for model in filter(None, (self.model, self.get_draft_model())):
+            towers = () if self._encoder_has_graphs() else _towers(model)
+            modules |= {
+                module: None
+                for name, module in model.named_modules()
+                if not f"{name}.".startswith(towers)
+            }
+        return [*modules]
+
+    def release_graphs(self) -> None:
+        """From now on, vLLM's own steps launch each kernel."""
+        torch.accelerator.synchronize()
+        for owner in filter(None, (self, self.speculator)):
+            for manager in vars(owner).values():
+                if isinstance(manager, CudaGraphManager):
+                    manager.release_graphs()
+        if self._encoder_has_graphs():
+            self.model_state.encoder_runner.cudagraph_manager = None
+
+    def _encoder_has_graphs(self) -> bool:
+        state = self.model_state
+        return state.supports_mm_inputs and state.encoder_runner.has_cudagraph()
+
     def routed_experts(self, tokens: int) -> torch.Tensor:
         """[tokens, layers, experts for each token], of the latest forward pass."""
         return self.aux_output_connector._capturer.snapshot_routing_data(tokens)
@@ -61,6 +91,10 @@ class BaseRunner(GPUModelRunner):
     ) -> None:
         """For a batch in which every token yields logits."""
         self._set_active_loras(ids_by_token, ids_by_token, adapters)
+
+
+def _towers(model: torch.nn.Module) -> tuple[str, ...]:
+    return tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
 
 
 class BaseWorker(Worker):
