@@ -15,23 +15,12 @@ from tests.families.shapes import FAMILIES, IMAGES
 from tests.families.test_families import PIXELS
 
 pytestmark = pytest.mark.gpu
-# The kinds of graph that vLLM has by default.
-PIECEWISE = UNCOMPILED | {
-    "compilation_config": {
-        "mode": 0,
-        "cudagraph_mode": "FULL_AND_PIECEWISE",
-        "prefill_cudagraph_capture_token_sizes": [32],
-        "decode_cudagraph_capture_request_sizes": [1],
-    },
-    "enable_prefix_caching": False,
+# vLLM's default kinds of graph, in few sizes.
+SIZES = {
+    "prefill_cudagraph_capture_token_sizes": [32],
+    "decode_cudagraph_capture_request_sizes": [1],
 }
-
-
-@pytest.fixture(autouse=True)
-def piecewise_graphs_without_the_compiler():
-    destroy_model_parallel()
-    with patch.dict(os.environ, VLLM_USE_BREAKABLE_CUDAGRAPH="1"):
-        yield
+OPTIONS = UNCOMPILED | {"compilation_config": SIZES, "enable_prefix_caching": False}
 
 
 def test_an_image_leaves_no_trace_in_the_next_prompt(tmp_path):
@@ -41,7 +30,8 @@ def test_an_image_leaves_no_trace_in_the_next_prompt(tmp_path):
         [output] = engine.outputs([[9, 8, 7, 6, 5, 4, 3, 9]], greedy(3, logprobs=0))
         return output.outputs[0].cumulative_logprob
 
-    options = PIECEWISE | {"limit_mm_per_prompt": {"video": 0}}
+    destroy_model_parallel()
+    options = OPTIONS | {"limit_mm_per_prompt": {"video": 0}}
     with cuda_engine(FAMILIES["Qwen3-VL"](tmp_path), **options) as engine:
         front, before = engine.llm.llm_engine, text_alone()
         picture = {"image": Image.fromarray(PIXELS)}
@@ -60,7 +50,12 @@ def test_a_prompt_of_one_token_gets_a_tile_schedule_that_fits(tmp_path):
     """At this head size, the schedule's layout depends on the longest query."""
     model = models.save_model(tmp_path, "qwen3", head_dim=64)
     prompts = models.random_prompts([9, 1])
-    with cuda_engine(model, **PIECEWISE) as engine:
+    graphs = SIZES | {"mode": 0, "cudagraph_mode": "FULL_AND_PIECEWISE"}
+    with (
+        # This gives piecewise graphs without torch.compile.
+        patch.dict(os.environ, VLLM_USE_BREAKABLE_CUDAGRAPH="1"),
+        cuda_engine(model, **OPTIONS | {"compilation_config": graphs}) as engine,
+    ):
         with engine.bursts_of(2), engine.counting():
             answers = traffic.play(engine, traffic.staggered(prompts, 10, gap=4))
         assert engine.stats["burst_tokens"] > 0

@@ -24,8 +24,9 @@ def run_rank(model, rank, port, results):
     )
     structure = StructuredOutputsParams(regex=REGEX)
     params = [greedy(60, structured_outputs=structure, ignore_eos=False), greedy(30)]
-    outputs = engine.outputs(random_prompts([4, 9]), params)
-    results.put(([output.outputs[0].text for output in outputs], engine.stats))
+    answers = engine.generate(random_prompts([4, 9]), params)
+    decode = engine.llm.get_tokenizer().decode
+    results.put(([decode(answer.tokens[:-1]) for answer in answers], engine.stats))
 
 
 def test_a_request_with_a_grammar_ends(llama):

@@ -4,7 +4,7 @@ import re
 from typing import NamedTuple
 
 FLOATS = ("f16", "bf16", "f32", "f64")
-_TYPE = re.compile(r"[bus](8|16|32|64)|b?f16(x2)?|f32(x2)?|f64|pred")
+_TYPE = re.compile(r"[bus](8|16|32|64)|(b?f|[us])16x2|b?f16|f32(x2)?|f64|pred")
 _SPECIAL = {
     "%tid.x": "ptx_thread",
     "%tid.y": "0",
@@ -84,9 +84,10 @@ class Registers:
         return f"({integer(kind)}){self.raw(operand)}"
 
     def halves(self, operand, pair):
-        """The two floats of a packed type such as bf16x2."""
-        shifts = 0, bits(pair) // 2
-        return [f"as_{pair[:-2]}({self.raw(operand)} >> {shift})" for shift in shifts]
+        """The two values of a packed type such as bf16x2."""
+        kind, shifts = pair[:-2], (0, bits(pair) // 2)
+        cast = f"as_{kind}" if kind in FLOATS else f"({kind})"
+        return [f"{cast}({self.raw(operand)} >> {shift})" for shift in shifts]
 
     def write(self, operand, kind, value):
         if operand == "_":
@@ -98,7 +99,7 @@ class Registers:
         return f"{self.raw(operand)} = ({integer(kind)})({value});"
 
     def write_halves(self, operand, pair, low, high):
-        pack = f"(u64)from_{pair[:-2]}"
+        pack = f"(u64)from_{pair[:-2]}" if pair[:-2] in FLOATS else "(u64)(u16)"
         return (
             f"{self.raw(operand)} = {pack}({low}) | {pack}({high}) << {bits(pair) // 2};"
         )
