@@ -16,10 +16,16 @@ import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
+# The environment that puts a server behind each of vLLM's frontends.
+FRONTENDS = {
+    "python": {"VLLM_USE_RUST_FRONTEND": "0"},
+    "rust": {"VLLM_USE_RUST_FRONTEND": "1"},
+}
+
 
 class Server:
-    def __init__(self, model: str, pid: int, port: int, log: Path) -> None:
-        self.model, self.pid, self.log = model, pid, log
+    def __init__(self, model: str, pid: int, port: int, log: Path, rust: bool) -> None:
+        self.model, self.pid, self.log, self.rust = model, pid, log, rust
         self.url = f"http://127.0.0.1:{port}"
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key="-", max_retries=0)
 
@@ -47,6 +53,13 @@ class Server:
             if sample.name == name and labels.items() <= sample.labels.items()
         )
 
+    def is_ready(self) -> bool:
+        try:
+            with urllib.request.urlopen(f"{self.url}/health", timeout=2):
+                return True
+        except OSError:
+            return False
+
     def processes(self) -> list[psutil.Process]:
         parent = psutil.Process(self.pid)
         return [parent, *parent.children(recursive=True)]
@@ -72,10 +85,13 @@ def serve(
     fixed = {"VLLM_ENABLE_V1_MULTIPROCESSING": "1", "VLLM_SERVER_DEV_MODE": "1"}
     command = ["serve", model, *arguments, "--host", "127.0.0.1", "--port", str(port)]
     log.write_text("")
-    process = launch(command, os.environ | fixed | env, log)
-    server, deadline = Server(model, process.pid, port, log), time.monotonic() + 400
+    env = os.environ | fixed | env
+    process = launch(command, env, log)
+    rust = env.get("VLLM_USE_RUST_FRONTEND") == "1"
+    server = Server(model, process.pid, port, log, rust)
+    deadline = time.monotonic() + 400
     try:
-        while "Application startup complete" not in log.read_text():
+        while not server.is_ready():
             if process.poll() is not None or time.monotonic() > deadline:
                 raise RuntimeError(f"the server did not start:\n{log.read_text()}")
             time.sleep(0.3)
