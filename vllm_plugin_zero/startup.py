@@ -89,11 +89,12 @@ def activate() -> None:
         stop_sequences.apply()
         stream_status.apply()
     if ours:
-        from vllm_plugin_zero.serving import admission, failed_requests
+        from vllm_plugin_zero.serving import admission, failed_requests, undecodable
         from vllm_plugin_zero.upstream import patches
 
         patches.apply()
         admission.apply()
+        undecodable.apply()
         failed_requests.apply()
     _install_metrics(ours)
     _register_quantization()

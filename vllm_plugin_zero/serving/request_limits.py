@@ -35,14 +35,23 @@ _CALLERS_FIELDS: list[Field] = [
 
 def validate(request: EngineCoreRequest, model: ModelConfig) -> None:
     """Raise vLLM's error for a bad request, naming the field and its limit."""
-    for field, problem in _faults(request, model):
+    # Types come first, since the later checks compare values.
+    _refuse(_transport_faults(request, _CALLERS_FIELDS))
+    _refuse(_transport_faults(request.params, _fields(request.params.__class__)))
+    validate_values(request, model)
+
+
+def validate_values(request: EngineCoreRequest, model: ModelConfig) -> None:
+    """As `validate`, for a request whose types the engine has checked by decoding it."""
+    _refuse(_value_faults(request, model))
+
+
+def _refuse(faults: Iterator[Fault]) -> None:
+    for field, problem in faults:
         raise VLLMValidationError(f"{field} {problem}", parameter=field)
 
 
-def _faults(request: EngineCoreRequest, model: ModelConfig) -> Iterator[Fault]:
-    # Types come first, since the later checks compare values.
-    yield from _transport_faults(request, _CALLERS_FIELDS)
-    yield from _transport_faults(request.params, _fields(request.params.__class__))
+def _value_faults(request: EngineCoreRequest, model: ModelConfig) -> Iterator[Fault]:
     if (embeds := request.prompt_embeds) is not None:
         # vLLM's own rule, which it applies only to embeddings that come over HTTP.
         text = model.hf_text_config
@@ -55,6 +64,14 @@ def _faults(request: EngineCoreRequest, model: ModelConfig) -> Iterator[Fault]:
         length = length_from_prompt_token_ids_or_embeds(request.prompt_token_ids, embeds)
         yield from _size_faults(params)
         yield from _range_faults(params, length, model.get_vocab_size())
+        # vLLM's own rule, which the Rust frontend lacks: a round's masks have a fixed
+        # width. A request that vLLM aborts at once only frees a connector's blocks.
+        if (
+            model.return_sampling_mask
+            and params.top_k < 1
+            and not request.abort_immediately
+        ):
+            yield "top_k", "and temperature must be above 0 with --return-sampling-mask"
         for name in ("kv_transfer_params", "ec_transfer_params"):
             value = (params.extra_args or {}).get(name)
             if not isinstance(value, dict | None):

@@ -12,9 +12,11 @@ from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched import scheduler
+from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request, RequestStatus
 
 from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.serving import engine_admission
 from vllm_plugin_zero.stop_sequences import OPTION, match, stop_sequences, validate
 
 
@@ -26,6 +28,7 @@ def apply() -> None:
         mode="wrap",
         reason=f"refuse a malformed {OPTION} before it reaches the engine",
     )
+    engine_admission.require(_check_request)
     apply_hijack(
         scheduler,
         "check_stop",
@@ -43,8 +46,17 @@ def _verify(
     **kwargs: Any,
 ) -> None:
     original(self, model_config, *args, **kwargs)
+    _check_params(self, model_config)
+
+
+def _check_request(request: EngineCoreRequest, model: ModelConfig) -> None:
+    if request.sampling_params is not None:
+        _check_params(request.sampling_params, model)
+
+
+def _check_params(params: SamplingParams, model: ModelConfig) -> None:
     try:
-        validate(self.extra_args, model_config.get_vocab_size())
+        validate(params.extra_args, model.get_vocab_size())
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter=OPTION) from None
 
