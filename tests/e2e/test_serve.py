@@ -1,4 +1,4 @@
-"""A real model behind `vllm serve`, asked through the `openai` client."""
+"""A real model behind each frontend of `vllm serve`, asked by the `openai` client."""
 
 import json
 import re
@@ -12,6 +12,7 @@ import torch
 import transformers
 
 from benchmarks.common import SMALL, download
+from benchmarks.server import FRONTENDS
 from tests.engines import Engine, greedy
 from tests.forks import serve
 
@@ -23,26 +24,28 @@ CITY = {
     "additionalProperties": False,
 }
 TOOL = {"name": "visit", "parameters": CITY, "strict": True}
+# The Rust frontend exports none of the plugin's series, and has no log line of ours.
+behind_python = pytest.mark.parametrize("server", ["python"], indirect=True)
 
 
-@pytest.fixture(scope="module")
-def server(tmp_path_factory):
+@pytest.fixture(scope="module", params=FRONTENDS)
+def server(request, tmp_path_factory):
     # Without a time budget, even a slow machine runs long bursts.
     folder = tmp_path_factory.mktemp("serve")
     flags = "--dtype float32 --enable-auto-tool-choice --tool-call-parser hermes"
     flags += " --max-logprobs 21"
-    with serve(
-        download(SMALL), folder, *flags.split(), VLLM_ZERO_BURST_MS="0"
-    ) as running:
+    env = FRONTENDS[request.param] | {"VLLM_ZERO_BURST_MS": "0"}
+    env["VLLM_LOG_STATS_INTERVAL"] = "1"
+    with serve(download(SMALL), folder, *flags.split(), **env) as running:
         yield running
 
 
 @pytest.fixture(scope="module")
-def reference(server):
+def reference():
     """The tokens and text that transformers answers, ending in EOS."""
-    tokenizer = transformers.AutoTokenizer.from_pretrained(server.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(download(SMALL))
     model = transformers.AutoModelForCausalLM.from_pretrained(
-        server.model, dtype=torch.float32
+        download(SMALL), dtype=torch.float32
     )
     inputs = tokenizer.apply_chat_template(
         MESSAGES, add_generation_prompt=True, return_tensors="pt", return_dict=True
@@ -123,16 +126,25 @@ def test_stop_sequences_over_http(server, reference):
     assert (reply.usage.completion_tokens, reply.choices[0].finish_reason) == (4, "stop")
 
 
+def refusal(server, create, stream, **options):
+    """The error that a bad request gets. Rust starts a stream before it knows of one."""
+    may_start = stream and server.rust
+    with pytest.raises(openai.APIError if may_start else openai.BadRequestError) as error:
+        reply = create(model=server.model, stream=stream, **options)
+        if may_start:
+            list(reply)
+    assert error.value.body["code"] == 400
+    return error.value.body
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("value", ["[[1,", "[[-1]]", "[[49152]]", "[[]]", 7, [1, 2]])
 def test_a_malformed_stop_sequence_is_http_400(server, value, stream):
-    with pytest.raises(openai.BadRequestError, match="stop_token_sequences"):
-        chat(
-            server,
-            stream=stream,
-            extra_body={"vllm_xargs": {"stop_token_sequences": value}},
-        )
-    server.fetch("/health")
+    body = {"vllm_xargs": {"stop_token_sequences": value}}
+    create = server.client.chat.completions.create
+    error = refusal(server, create, stream, messages=MESSAGES, extra_body=body)
+    assert error["message"].startswith("stop_token_sequences")
+    assert len(server.greedy([[5]], 2)[0]) == 2
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -142,19 +154,23 @@ def test_a_malformed_stop_sequence_is_http_400(server, value, stream):
         ({"logit_bias": dict.fromkeys(range(1025), 1)}, "1024"),
         ({"allowed_token_ids": list(range(1025))}, "1024"),
         ({"stop_token_ids": list(range(10, 138)), "min_tokens": 1}, "128"),
-        ({"top_k": 2**70}, rf"2\*\*64 - 1|{2**63 - 1}"),  # 0.36 has its own limit.
+        # vLLM 0.36 and the Rust frontend have limits of their own.
+        ({"top_k": 2**70}, rf"2\*\*64 - 1|{2**63 - 1}|expected [iu]\d\d"),
         ({"bad_words": ["a b " * 600]}, "1024"),  # One of vLLM's own checks.
     ],
 )
 def test_a_request_beyond_a_limit_is_http_400(server, body, limit, stream):
-    client = server.client
+    client, field = server.client, next(iter(body))
     for create, prompt in (
         (client.chat.completions.create, {"messages": MESSAGES}),
         (client.completions.create, {"prompt": "Paris is"}),
     ):
-        with pytest.raises(openai.BadRequestError, match=limit) as refusal:
-            create(model=server.model, stream=stream, extra_body=body, **prompt)
-        assert refusal.value.param.removeprefix("body.") == next(iter(body))
+        error = refusal(server, create, stream, extra_body=body, **prompt)
+        assert re.search(limit, error["message"])
+        if server.rust and error["param"] is None:  # The engine sends only a message.
+            assert field in error["message"]
+        else:
+            assert error["param"].removeprefix("body.") == field
     assert len(server.greedy([[5]], 2)[0]) == 2
 
 
@@ -205,6 +221,7 @@ def test_vllms_speculation_metrics_are_fed_round_by_round(llama, tmp_path):
         assert server.metric("vllm:generation_tokens_total") == 101
 
 
+@behind_python
 def test_prometheus_series(server):
     chat(server)
     chat(server, logprobs=True, top_logprobs=21)
@@ -231,6 +248,7 @@ def test_prometheus_series(server):
     )
 
 
+@behind_python
 def test_the_log_says_whether_it_helps(server):
     for _ in range(2):
         chat(server, logprobs=True, top_logprobs=21)
@@ -238,7 +256,7 @@ def test_the_log_says_whether_it_helps(server):
     line = (
         r"Tokens from bursts: [\d.]+%, Mean burst: [\d.]+ rounds, Most often limited by"
     )
-    deadline = time.monotonic() + 15  # vLLM logs every 10 s.
+    deadline = time.monotonic() + 15
     while not re.search(line, log := server.log.read_text()):
         assert time.monotonic() < deadline
         time.sleep(0.2)

@@ -11,7 +11,7 @@ from vllm import AsyncEngineArgs
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from benchmarks.server import run_vllm
+from benchmarks.server import FRONTENDS, run_vllm
 from tests.engines import greedy
 from tests.forks import serve
 from tests.models import random_prompts, save_model
@@ -25,10 +25,12 @@ def model(tmp_path_factory):
     return save_model(folder, "llama", max_position_embeddings=2 * LONG)
 
 
-@pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
+@pytest.fixture(scope="module", params=FRONTENDS)
+def server(request, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("serve")
-    with serve(model, folder, "--dtype", "float32") as running:
+    with serve(
+        model, folder, "--dtype", "float32", **FRONTENDS[request.param]
+    ) as running:
         yield running
 
 
@@ -63,7 +65,9 @@ def test_joined_chunks_equal_the_whole_answer(server, stop):
             answer.finish_reason
         ]
         assert last.usage.completion_tokens == whole.usage.completion_tokens
-        values = [value for part in parts for value in part.logprobs.token_logprobs]
+        # The Rust frontend's last chunk has no token.
+        scored = [part.logprobs for part in parts if part.logprobs]
+        values = [value for logprobs in scored for value in logprobs.token_logprobs]
         assert values == pytest.approx(answer.logprobs.token_logprobs, abs=1e-4)
         assert len(values) == whole.usage.completion_tokens
         assert not set(stop or ()) & set(answer.text)
