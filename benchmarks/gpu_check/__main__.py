@@ -28,6 +28,7 @@ TESTS = {
     ],
     "more-tests": [
         "tests/cuda/test_engines.py",
+        "tests/cuda/test_server.py",
         "tests/e2e/test_drafters.py",
         "tests/e2e/test_features.py",
         "tests/families",
