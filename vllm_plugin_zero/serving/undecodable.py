@@ -1,8 +1,8 @@
 """Ends a request that the engine cannot decode, and lets the engine read the next.
 
 `SamplingParams` checks its values as it is decoded, and the Rust frontend leaves some of
-those checks out. The error would end the thread that reads the engine's input, and the
-server would answer nothing more. This can go once vLLM catches that error.
+those checks out. The error would end the thread that reads the engine's input, and with
+it the server. This can go once vLLM catches that error.
 """
 
 from collections.abc import Callable
