@@ -105,9 +105,7 @@ class MadeUpBatch:
         return (num_committable_kv_blocks(self._runner) - 1) // sum(self._blocks_by_group)
 
     @contextmanager
-    def admitted(
-        self, requests: Sequence[MadeUpRequest], interrupts: bool = False
-    ) -> Iterator[None]:
+    def admitted(self, requests: Sequence[MadeUpRequest]) -> Iterator[None]:
         """Prefill the requests. Afterwards the runner is as if they had never come."""
         runner, ids = self._runner, count(1)
         used = 1 + len(requests) * sum(self._blocks_by_group)
@@ -126,10 +124,8 @@ class MadeUpBatch:
             )
             for r in requests
         ]
-        step = prefill_step(runner, new)
-        set_plan(step, StepPlan(prefill=True, interrupts=interrupts))
         try:
-            self._run(step, requests)
+            self._run(prefill_step(runner, new), requests)
             yield
         finally:
             # Not as finished requests, from which the suffix drafter would learn.

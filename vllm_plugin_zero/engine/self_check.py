@@ -89,7 +89,7 @@ def _check(
     ranks: Ranks,
 ) -> None:
     ours = [_request(runner, name, t, t.options) for name, t in trials.items()]
-    with batch.admitted(ours, interrupts=True):
+    with batch.admitted(ours):
         for left, plan in enumerate(plans):
             ranks.attempt(partial(batch.decode, ours[: max(len(ours) - left, 1)], plan))
 
