@@ -2,10 +2,13 @@
 
 from unittest.mock import patch
 
+import torch
+
 from vllm_plugin_zero.stages import truncation
 from vllm_plugin_zero.stages.adapters import Adapters
 from vllm_plugin_zero.stages.forward import Forward
 from vllm_plugin_zero.stages.kv_blocks import KvBlocks
+from vllm_plugin_zero.stages.logprob_token_ids import LogprobTokenIds
 
 
 def _scoring(change):
@@ -32,6 +35,31 @@ def wrong_logprobs():
 
 def rounding():
     return _scoring(lambda logits: logits * 1.0001)
+
+
+def rounding_in_the_tail():
+    """More than a near-tie of 16 bits, but only for unlikely tokens."""
+    return _scoring(
+        lambda logits: logits - 0.6 * (logits < logits.amax(-1, keepdim=True) - 3)
+    )
+
+
+def outlier(first_token):
+    """Other logits for one prompt, as when rounding picks another expert."""
+    run = Forward.run
+
+    def changed(stage, state):
+        run(stage, state)
+        first_tokens = stage.runner.req_states.all_token_ids.gpu[:, :1]
+        rows = state.batch.token_rows[: len(state.logits)]
+        hit = first_tokens[rows] == first_token
+        state.raw_logits = state.logits = torch.where(hit, -state.logits, state.logits)
+
+    return patch.object(Forward, "run", changed)
+
+
+def named_logprobs(value):
+    return patch.object(LogprobTokenIds, "run", lambda s, _: s.output.fill_(value))
 
 
 def top_k_ignored():

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import nullcontext
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +14,8 @@ from tests import faults
 from tests.e2e.test_fallbacks import PROMPTS, assert_runs_stock_steps
 from tests.engines import Engine, greedy
 from tests.forks import CONTEXT
-from vllm_plugin_zero.engine import runner
+from vllm_plugin_zero.engine import runner, self_check
+from vllm_plugin_zero.engine.ranks import TensorParallelRanks
 from vllm_plugin_zero.stages.pipeline import FINISHING
 
 
@@ -58,6 +60,55 @@ def test_rounding_is_no_fault(llama):
     with faults.rounding(), Engine(llama, max_num_seqs=3) as engine:
         engine.generate(PROMPTS, greedy(20))
     assert engine.stats["burst_tokens"] == 38
+
+
+@pytest.fixture(scope="module")
+def check_again(llama):
+    """Unrecorded rounds take a fault at any time, so one engine serves for all."""
+    with Engine(llama, dtype="bfloat16", enforce_eager=True, **THINKING) as engine:
+
+        @torch.inference_mode()
+        def check():
+            pipeline = engine.runner.pipeline
+            with pipeline.start_up():
+                runner.self_check(engine.runner, pipeline.trials(), TensorParallelRanks())
+
+        yield check
+
+
+@pytest.mark.cpu
+def test_low_precision_excuses_what_rounding_does(check_again):
+    spy = patch.object(self_check, "_decode_both", wraps=self_check._decode_both)
+    with faults.rounding_in_the_tail(), spy as decodes:
+        check_again()
+    assert decodes.call_count == 2  # Each batch once.
+    with faults.outlier(first_token=162), spy as decodes:
+        check_again()
+    assert decodes.call_count == 2 + 3  # Until three of five prompts cannot disagree.
+
+
+# In a tiny model, one misplaced key moves the logits by less than a near-tie of 16 bits.
+RECURRING = {
+    **{
+        name: fault
+        for name, fault, _ in STAGE_FAULTS
+        if name not in ("KV blocks", "adapters")
+    },
+    # In a used engine the idle stage would keep earlier values, not its first zeros.
+    "logprob_token_ids": partial(faults.named_logprobs, 0),
+    "wrong logits": faults.wrong_logits,
+    "wrong logprobs": faults.wrong_logprobs,
+    "NaN logprobs": partial(faults.named_logprobs, torch.nan),
+    "stale positions": faults.stale_positions,
+    "top-k ignored": faults.top_k_ignored,
+}
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("name", RECURRING)
+def test_low_precision_excuses_no_fault(check_again, name):
+    with RECURRING[name](), pytest.raises(self_check.SelfCheckError):
+        check_again()
 
 
 def test_it_leaves_no_trace(llama):

@@ -1,11 +1,13 @@
 """Decodes a few tokens in rounds and in stock steps at start-up, and compares them."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from math import isfinite
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -25,8 +27,20 @@ _FIRST_BATCH = "sample", "truncation", "logprobs"
 _ALTERNATIVES = 20
 # The stock steps report the alternatives that these options would rule out.
 _TRUNCATING = "temperature", "top_k", "min_p"
-# In logits. Rounding depends on the shape of the batch, and can reorder closer tokens.
-_NEAR_TIE_32_BITS, _NEAR_TIE = 0.02, 0.5
+# Rounding moves an unlikely token's logprob further. So for each such distance below the
+# most likely token, the logprobs may differ by one more near-tie.
+_TAIL_DEPTH = 10
+
+
+class _Tolerance(NamedTuple):
+    # In logits. Rounding depends on the batch's shape, and can reorder closer tokens.
+    near_tie: float
+    # A trial fails once this many of its prompts disagree, out of `2 * strikes - 1`.
+    # Rounding has outliers, as when it picks another expert, but a fault recurs.
+    strikes: int
+
+
+_FLOAT32, _FEWER_BITS = _Tolerance(0.02, 1), _Tolerance(0.5, 3)
 
 
 class SelfCheckError(RuntimeError):
@@ -88,6 +102,45 @@ def _check(
     plans: list[StepPlan],
     ranks: Ranks,
 ) -> None:
+    """Decodes once if all trials agree, and else again with other prompts."""
+    quantised = (
+        runner.model_config.quantization or runner.cache_config.cache_dtype != "auto"
+    )
+    exact = runner.dtype == torch.float32 and not quantised
+    near_tie, needed = _FLOAT32 if exact else _FEWER_BITS
+    strikes: Counter[str] = Counter()
+    for attempt, to_come in enumerate(reversed(range(2 * needed - 1))):
+        varied = {name: _varied(trial, attempt) for name, trial in trials.items()}
+        found = {
+            our.request_id: problem
+            for our, theirs in _decode_both(runner, batch, varied, plans, ranks)
+            if (problem := _disagreement(our, theirs, near_tie))
+        }
+        strikes.update(found.keys())
+        failed = {name: text for name, text in found.items() if strikes[name] == needed}
+        ranks.attempt(partial(_raise_first, failed))
+        if not ranks.any(any(count + to_come >= needed for count in strikes.values())):
+            return
+
+
+def _varied(trial: Trial, attempt: int) -> Trial:
+    """Only the first token changes, since a trial may rely on its length and its end."""
+    return trial._replace(prompt=(trial.prompt[0] + attempt, *trial.prompt[1:]))
+
+
+def _raise_first(problems: Mapping[str, str]) -> None:
+    for name, problem in problems.items():
+        raise SelfCheckError(f"with the {name} stage, a round {problem}")
+
+
+def _decode_both(
+    runner: BaseRunner,
+    batch: MadeUpBatch,
+    trials: Mapping[str, Trial],
+    plans: list[StepPlan],
+    ranks: Ranks,
+) -> list[tuple[MadeUpRequest, MadeUpRequest]]:
+    """Each trial's request after rounds, and after as many tokens of stock steps."""
     ours = [_request(runner, name, t, t.options) for name, t in trials.items()]
     with batch.admitted(ours):
         for left, plan in enumerate(plans):
@@ -101,10 +154,7 @@ def _check(
             if len(theirs.tokens) < len(our.tokens)
         ]:
             batch.decode(behind)
-
-    exact = runner.dtype == torch.float32 and runner.model_config.quantization is None
-    near_tie = _NEAR_TIE_32_BITS if exact else _NEAR_TIE
-    ranks.attempt(partial(_compare, ours, stock, near_tie))
+    return [*zip(ours, stock, strict=True)]
 
 
 def _request(
@@ -136,39 +186,45 @@ def _processed_logprobs(runner: BaseRunner) -> Iterator[None]:
         runner.sampler.logprobs_mode = mode
 
 
-def _compare(
-    ours: Sequence[MadeUpRequest], stock: Sequence[MadeUpRequest], near_tie: float
-) -> None:
-    for our, theirs in zip(ours, stock, strict=True):
-        where = f"with the {our.request_id} stage, a round"
-        if len(our.tokens) < 2:
-            raise SelfCheckError(f"{where} gave no token")
-        for token, mask in zip(our.tokens, our.masks, strict=False):
-            if our.params.top_k == 1 and mask != [token]:
-                raise SelfCheckError(
-                    f"{where} gave token {token} the sampling mask {mask}"
+def _disagreement(
+    our: MadeUpRequest, theirs: MadeUpRequest, near_tie: float
+) -> str | None:
+    """What the rounds did that a near-tie does not excuse."""
+    if len(our.tokens) < 2:
+        return "gave no token"
+    for token, mask in zip(our.tokens, our.masks, strict=False):
+        if our.params.top_k == 1 and mask != [token]:
+            return f"gave token {token} the sampling mask {mask}"
+    # Near-ties reorder some experts, but a row from elsewhere shares few.
+    if our.experts and our.tokens[0] == theirs.tokens[0]:
+        shared = np.mean(np.sort(our.experts[0]) == np.sort(theirs.experts[0]))
+        if shared < 0.25:
+            return "returned other experts than a stock step"
+    for at, (token, expected) in enumerate(zip(our.tokens, theirs.tokens, strict=True)):
+        scores = theirs.logprobs[at]
+        best = scores[expected]
+        # A token that is not listed is at least as unlikely as all that are.
+        gap = best - scores.get(token, min(scores.values()))
+        if gap > near_tie and theirs.params.logprobs:
+            return (
+                f"chose token {token} where a stock step chose {expected}, "
+                f"whose logit is at least {gap:.2f} higher"
+            )
+        if token != expected:
+            break  # From here on their contexts differ.
+        for listed, value in (our.logprobs[at] if our.logprobs else {}).items():
+            if not _is_rounding(
+                value, stock := scores.get(listed, value), best, near_tie
+            ):
+                return (
+                    f"gave a logprob of {value:.2f} where a stock step gave {stock:.2f}"
                 )
-        # Near-ties reorder some experts, but a row from elsewhere shares few.
-        if our.experts and our.tokens[0] == theirs.tokens[0]:
-            shared = np.mean(np.sort(our.experts[0]) == np.sort(theirs.experts[0]))
-            if shared < 0.25:
-                raise SelfCheckError(f"{where} returned other experts than a stock step")
-        for at, (token, expected) in enumerate(
-            zip(our.tokens, theirs.tokens, strict=True)
-        ):
-            scores = theirs.logprobs[at]
-            # A token that is not listed is at least as unlikely as all that are.
-            gap = scores[expected] - scores.get(token, min(scores.values()))
-            if gap > near_tie and theirs.params.logprobs:
-                raise SelfCheckError(
-                    f"{where} chose token {token} where a stock step chose {expected}, "
-                    f"whose logit is at least {gap:.2f} higher"
-                )
-            if token != expected:
-                break  # From here on their contexts differ.
-            for listed, value in (our.logprobs[at] if our.logprobs else {}).items():
-                if abs(value - scores.get(listed, value)) > near_tie:
-                    raise SelfCheckError(
-                        f"{where} gave a logprob of {value:.2f} "
-                        f"where a stock step gave {scores[listed]:.2f}"
-                    )
+    return None
+
+
+def _is_rounding(value: float, stock: float, best: float, near_tie: float) -> bool:
+    """Whether two logprobs of one token agree. `best` is the most likely token's."""
+    if not (isfinite(value) and isfinite(stock)):
+        return bool(np.array_equal(value, stock, equal_nan=True))
+    depth = max(best - max(value, stock), 0)
+    return abs(value - stock) <= near_tie * (1 + depth / _TAIL_DEPTH)
