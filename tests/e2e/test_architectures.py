@@ -2,11 +2,13 @@ import pytest
 import torch
 import transformers
 
+from tests.engine.test_connectors import connector
 from tests.engines import Engine, greedy
 from tests.models import random_prompts, save_model, transformers_greedy
 
 PROMPTS = random_prompts([3, 21])
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+OFFLOADS = {"connectors": [{"kv_connector": "OffloadingConnector", "kv_role": "kv_both"}]}
 ARCHITECTURES = {
     "llama": ("llama", {}),
     "qwen2": ("qwen2", {}),
@@ -72,6 +74,10 @@ def test_16_bit_differs_from_transformers_only_at_near_ties(tmp_path, name, dtyp
         ("llama", {}, {"kv_cache_dtype": "fp8"}, "KV cache dtype fp8"),
         ("llama", {}, {"attention_backend": "FLASH_ATTN"}, "backend FLASH_ATTN"),
         ("llama", {}, {"compilation_config": {"mode": 3}}, "torch.compile"),
+        ("llama", {}, {"kv_offloading_size": 0.01}, "--kv-offloading-size"),
+        ("llama", {}, connector("OffloadingConnector"), "OffloadingConnector"),
+        ("llama", {}, connector("SimpleCPUOffloadConnector"), "SimpleCPUOffload"),
+        ("llama", {}, connector("MultiConnector", **OFFLOADS), "OffloadingConnector"),
     ],
 )
 def test_what_cannot_run_is_refused_by_name(

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
+from vllm import EngineArgs
+from vllm.distributed.kv_transfer import ensure_kv_transfer_shutdown
 from vllm.platforms import current_platform
 from vllm.ray.ray_env import get_env_vars_to_copy
 
@@ -14,6 +16,7 @@ from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import Engine, greedy, slow
+from tests.families.shapes import FAMILIES
 from tests.forks import serve
 from tests.structures import REGEX, structured
 from vllm_plugin_zero.config import SWITCH_VARIABLES
@@ -37,7 +40,7 @@ RAY_ON_LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
 }
 REQUESTS = {
-    "More than 20 logprobs": {"logprobs": 21},
+    "`logprobs` above 20": {"logprobs": 21},
 }
 
 
@@ -143,17 +146,41 @@ def kv_connector(llama, folder):
     return off_and_on(llama, kv_transfer_config=config, enforce_eager=CUDA)
 
 
+def kv_offloading(llama, folder):
+    ensure_kv_transfer_shutdown()  # vLLM keeps one connector for the whole process.
+    with start(llama, kv_offloading_size=2**-8) as engine:
+        with engine.stock_steps():
+            expected = decode(engine)
+        assert decode(engine) == expected
+        assert type(engine.scheduler.connector).__name__ == "OffloadingConnector"
+    return outcome(engine.stats)
+
+
+def quantisation(llama, folder):
+    scheme = "fp8_per_tensor" if CUDA else "zero_int8"
+    return off_and_on(llama, quantization=scheme, dtype="bfloat16")
+
+
+data_parallel = served("--data-parallel-size", "2", "--api-server-count", "1")
+
+
+def data_parallel_experts(llama, folder):
+    model = FAMILIES["Qwen3-MoE"](folder / "experts")
+    EngineArgs(model, data_parallel_size=2).create_engine_config()  # Raises a refusal.
+    return data_parallel(model, folder)
+
+
 ENGINES = {
     "Tensor parallelism": served("--tensor-parallel-size", "2"),
-    "Data parallelism": served("--data-parallel-size", "2", "--api-server-count", "1"),
+    "Data parallelism, dense models": data_parallel,
+    "Data parallelism, experts": data_parallel_experts,
     "Pipeline parallelism": served("--pipeline-parallel-size", "2"),
     "Ray executor": ray,
     "Sleep mode": sleep,
-    "Quantisation": lambda llama, folder: off_and_on(
-        llama, quantization="fp8_per_tensor" if CUDA else "zero_int8", dtype="bfloat16"
-    ),
+    "Quantisation, on the CPU in [its formats](cpu.md#quantisation)": quantisation,
     "Pooling": pooling,
-    "KV connectors": kv_connector,
+    "[KV connectors](#kv-connectors) that hand over a prefill": kv_connector,
+    "`--kv-offloading-size` with vLLM's default backend": kv_offloading,
 }
 
 

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 _ELSEWHERE = "Use a GPU, or vLLM's own CPU build."
+# They copy between a GPU's memory and the host's.
+_OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnector"
 _raised: set[str] = set()
 
 
@@ -56,6 +58,10 @@ def check(config: "VllmConfig") -> None:
     text, speculation = model.hf_text_config, config.speculative_config
     recurrent = model.is_hybrid or model.is_attention_free
     leave_out = "Leave that option out."
+    transfer = config.kv_transfer_config
+    larger_cache = (
+        "The KV cache is in host memory already: raise --kv-cache-memory-bytes."
+    )
     checks = [
         (
             recurrent and not has_known_recurrence(model, mamba2=False),
@@ -75,15 +81,25 @@ def check(config: "VllmConfig") -> None:
         ),
         (model.is_moe and config.lora_config, "LoRA on a mixture of experts", leave_out),
         (
-            model.is_moe
-            and (parallel.enable_expert_parallel or parallel.data_parallel_size > 1),
+            model.is_moe and parallel.enable_expert_parallel,
             "expert parallelism",
+            "Use tensor parallelism alone.",
+        ),
+        (
+            model.is_moe and parallel.data_parallel_size > 1,
+            "data parallelism with experts",
             "Use tensor parallelism alone.",
         ),
         (
             cache.cache_dtype not in ("auto", "bfloat16", "float16"),
             f"the KV cache dtype {cache.cache_dtype}",
             leave_out,
+        ),
+        # vLLM turns this option into a connector only after this check.
+        (cache.kv_offloading_size is not None, "--kv-offloading-size", larger_cache),
+        *(
+            (transfer and transfer.has_connector(connector), connector, larger_cache)
+            for connector in _OFFLOADING
         ),
         # The default, which ours stands in for.
         (
