@@ -164,6 +164,8 @@ def _rotate(
     split_in_halves: int,
 ) -> None:
     for token in range(start, stop):
+        # Only padding and drafts can lie outside the table: start-up refuses a
+        # `max_model_len` beyond it.
         angles = at(cos_sin, min(max(positions[token], 0), last_position) * 2 * pairs)
         for index in range(heads):
             head = at(x, token * token_stride + index * head_stride)

@@ -3,8 +3,18 @@
 Each has a test that fails once a supported release no longer needs the patch.
 """
 
-from vllm_plugin_zero.upstream.patches import open_streams
+from vllm_plugin_zero.upstream.patches import (
+    ntk_length,
+    open_streams,
+    position_tables,
+    query_scaling,
+    stop_ids,
+)
 
 
 def apply() -> None:
+    ntk_length.apply()
     open_streams.apply()
+    position_tables.apply()
+    query_scaling.apply()
+    stop_ids.apply()
