@@ -4,6 +4,7 @@ Each has a test that fails once a supported release no longer needs the patch.
 """
 
 from vllm_plugin_zero.upstream.patches import (
+    cache_reset,
     ntk_length,
     open_streams,
     position_tables,
@@ -13,6 +14,7 @@ from vllm_plugin_zero.upstream.patches import (
 
 
 def apply() -> None:
+    cache_reset.apply()
     ntk_length.apply()
     open_streams.apply()
     position_tables.apply()

@@ -1,0 +1,36 @@
+"""Lets `reset_prefix_cache` run in an engine that returns routed experts.
+
+A reset starts a new generation of stored experts. The worker asserts that no step of the
+old one is in flight by then, but under async scheduling vLLM does not wait for them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine.core import EngineCore
+
+from vllm_plugin_zero.hijack.registry import apply_hijack
+
+
+def apply() -> None:
+    reason = "take the steps from before a cache reset before scheduling another"
+    apply_hijack(EngineCore, "reset_prefix_cache", _reset, mode="wrap", reason=reason)
+    apply_hijack(Scheduler, "should_schedule", _should, mode="wrap", reason=reason)
+
+
+def _reset(
+    original: Callable[..., bool], self: EngineCore, *args: Any, **kwargs: Any
+) -> bool:
+    done = original(self, *args, **kwargs)
+    if done and self.vllm_config.aux_output_config.enabled:
+        # The engine's own queue, which shrinks as its loop takes each step's output.
+        self.scheduler.zero_steps_before_reset = self.batch_queue
+    return done
+
+
+def _should(original: Callable[..., bool], self: Scheduler) -> bool:
+    if getattr(self, "zero_steps_before_reset", None):
+        return False
+    self.zero_steps_before_reset = None
+    return original(self)
