@@ -15,6 +15,7 @@ from vllm import SamplingParams
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding import get_rope
 from vllm.platforms import current_platform
+from vllm.plugins import load_general_plugins
 from vllm.v1.engine.core_client import InprocClient
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
@@ -40,6 +41,12 @@ MINISTRAL_ROPE = {
 NTK_ROPE = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 4.0}
 
 
+@pytest.fixture(scope="module", autouse=True)
+def patches_applied():
+    """Otherwise only the first engine would apply them."""
+    load_general_plugins()
+
+
 @contextmanager
 def unpatched(target, name):
     with patch.object(target, name, inspect.unwrap(getattr(target, name))):
@@ -56,7 +63,9 @@ def assert_logprobs_like_transformers(engine, model, prompt, count):
         logits = reference(torch.tensor([prompt + tokens[:-1]])).logits[0, -count:]
     assert tokens == logits.argmax(-1).tolist()
     ours = [row[t].logprob for row, t in zip(answer.logprobs, tokens, strict=True)]
-    np.testing.assert_allclose(ours, logits.log_softmax(-1).amax(-1), atol=1e-3)
+    # On CUDA, Triton's attention multiplies float32 values in fewer bits.
+    rounding = 0.02 if CUDA else 1e-3
+    np.testing.assert_allclose(ours, logits.log_softmax(-1).amax(-1), atol=rounding)
 
 
 @pytest.fixture(scope="module")
@@ -107,6 +116,16 @@ def test_still_needs_the_stop_ids(engine):
 
 def test_ministral_scales_its_late_queries(engine, ministral):
     assert_logprobs_like_transformers(engine, ministral, PROMPT, 40)
+
+
+def test_so_does_the_text_model_of_a_vision_checkpoint(ministral, tmp_path):
+    text = transformers.AutoConfig.from_pretrained(ministral)
+    names = ["Mistral3ForConditionalGeneration"]
+    transformers.Mistral3Config(text_config=text, architectures=names).save_pretrained(
+        tmp_path
+    )
+    config = ModelConfig(str(tmp_path), skip_tokenizer_init=True).hf_config.text_config
+    assert config.llama_4_scaling == {"beta": 0.1, "original_max_position_embeddings": 16}
 
 
 def test_still_needs_the_query_scaling(ministral):
