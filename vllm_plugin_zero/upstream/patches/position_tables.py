@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
-import torch
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
 from vllm_plugin_zero.hijack.registry import apply_hijack
@@ -37,7 +36,7 @@ def _check(original: Callable[..., None], self: WorkerWrapperBase, *args: Any) -
     original(self, *args)
 
 
-def _tables(model: torch.nn.Module) -> Iterator[tuple[str, int]]:
+def _tables(model: Any) -> Iterator[tuple[str, int]]:
     """Each with its number of positions. Vision and audio towers are left out."""
     with suppress(NotImplementedError):
         if hasattr(model, "get_language_model"):
