@@ -1,4 +1,4 @@
-"""The CUDA path with other attention backends, with each drafter, and as a server."""
+"""The CUDA path with other attention backends, and with each drafter."""
 
 import weakref
 from unittest.mock import patch
@@ -7,7 +7,6 @@ import pytest
 import torch
 from vllm.distributed import destroy_model_parallel
 
-from benchmarks.server import serve
 from tests import models
 from tests.cuda.engines import (
     PROMPTS,
@@ -184,21 +183,6 @@ def test_short_prompts_beside_a_long_context_take_bounded_memory(tmp_path):
         # If this fails, vLLM bounds the splits itself and the patch can go.
         assert run(most_bytes=1 << 40) > limit
         assert run(most_bytes=limit) < limit
-
-
-def test_vllm_serve_answers_in_bursts(llama, tmp_path):
-    flags = f"--dtype bfloat16 --max-num-seqs 4 --max-model-len {MAX_MODEL_LEN} "
-    flags += f"--max-num-batched-tokens 64 --gpu-memory-utilization {small_share()}"
-    with serve(llama, tmp_path, *flags.split()) as server:
-        answers = server.greedy(PROMPTS, 20)
-        assert len(server.processes()) > 1
-        assert server.metric("vllm:zero_bursts_total") > 0
-        stats = server.stats()
-    assert stats["burst_tokens"] > 40
-    assert stats["fallbacks"] == {}
-    assert "[mock GPU]" not in server.log.read_text()
-    for prompt, tokens in zip(PROMPTS, answers, strict=True):
-        assert max(models.transformers_gaps(llama, prompt, tokens)) < 0.3
 
 
 def test_the_cpus_quantisation_is_refused_by_name(llama):

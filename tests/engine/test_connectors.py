@@ -155,7 +155,7 @@ def test_offloaded_blocks_hold_what_bursts_wrote(llama):
 def test_any_other_connector_keeps_stock_steps(llama):
     flags = (
         "--kv-transfer-config",
-        '{"kv_connector": "SimpleCPUOffloadConnector", "kv_role": "kv_both"}',
+        '{"kv_connector": "NixlPushConnector", "kv_role": "kv_both"}',
     )
-    reason = "--kv-transfer-config.kv_connector SimpleCPUOffloadConnector"
+    reason = "--kv-transfer-config.kv_connector NixlPushConnector"
     assert judge(llama, flags)[:2] == ("stock step", reason)

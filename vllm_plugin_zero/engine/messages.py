@@ -23,7 +23,6 @@ class StepPlan:
     drafts: int = 0
     limit: str = ""  # What kept the burst from being longer.
     prefill: bool = False
-    interrupts: bool = False  # A prefill in whose batch some request has been bursting.
     fallback: str | None = None  # Why a step that only decodes is no burst.
     # Tokens booked for each request beyond those scheduled; async scheduling only.
     booked: dict[str, int] = field(default_factory=dict)
