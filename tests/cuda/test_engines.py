@@ -14,10 +14,9 @@ from tests.cuda.engines import (
     assert_bursts_equal_stock_steps,
     caching_attention,
     cuda_engine,
-    small_share,
 )
 from tests.e2e.test_speculation import COOLER_DRAFTS, speculation
-from tests.engines import MAX_MODEL_LEN, greedy, needs_draft_temperature
+from tests.engines import greedy, needs_draft_temperature
 from tests.families.shapes import FAMILIES
 
 pytestmark = pytest.mark.gpu
