@@ -25,8 +25,8 @@ def measure(model: str) -> None:
     from vllm import LLM, SamplingParams
 
     from vllm_plugin_zero.cpu import worker  # noqa: F401  # Must precede the runner.
-    from vllm_plugin_zero.engine import runner
-    from vllm_plugin_zero.engine.weights import WeightWatch
+    from vllm_plugin_zero.worker import runner
+    from vllm_plugin_zero.worker.weights import WeightWatch
 
     checks: list[float] = []
     polls: list[float] = []

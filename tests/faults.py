@@ -4,11 +4,11 @@ from unittest.mock import patch
 
 import torch
 
-from vllm_plugin_zero.stages import truncation
-from vllm_plugin_zero.stages.adapters import Adapters
-from vllm_plugin_zero.stages.forward import Forward
-from vllm_plugin_zero.stages.kv_blocks import KvBlocks
-from vllm_plugin_zero.stages.logprob_token_ids import LogprobTokenIds
+from vllm_plugin_zero.stages.core.adapters import Adapters
+from vllm_plugin_zero.stages.core.forward import Forward
+from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
+from vllm_plugin_zero.stages.options import truncation
+from vllm_plugin_zero.stages.options.logprob_token_ids import LogprobTokenIds
 
 
 def _scoring(change):

@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 
 for name in (
     f"vllm_plugin_zero.{current_platform.device_type}.worker",
-    "vllm_plugin_zero.engine.scheduler",
+    "vllm_plugin_zero.scheduler.scheduler",
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
     "vllm.entrypoints.cli.benchmark.main",

@@ -1,4 +1,4 @@
-"""The switches, and the configuration that the executor sizes its buffers from."""
+"""The switches, and `ZeroConfig`, with which a script starts or describes an engine."""
 
 from __future__ import annotations
 

@@ -93,7 +93,7 @@ def test_drafts_with_mla_and_mamba_2(tmp_path, family, backend):
 def test_a_stale_tile_schedule_for_mla_is_noticed(tmp_path):
     destroy_model_parallel()
     with (
-        patch("vllm_plugin_zero.stages.attention.rebuild_mla_decode"),
+        patch("vllm_plugin_zero.stages.core.attention.rebuild_mla_decode"),
         cuda_engine(
             FAMILIES["DeepSeek-V3"](tmp_path), bursts=False, **UNCOMPILED
         ) as engine,

@@ -1,7 +1,6 @@
 """The CUDA path with vLLM's defaults."""
 
 import random
-from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -13,7 +12,6 @@ from tests import models
 from tests.cuda.engines import PROMPTS, assert_bursts_equal_stock_steps, cuda_engine
 from tests.e2e.options import OPTIONS, assert_same_output, random_request
 from tests.engines import MAX_MODEL_LEN, greedy
-from vllm_plugin_zero.engine.pacing import HostTimes
 from vllm_plugin_zero.executor import zero_overhead_stream
 
 pytestmark = pytest.mark.gpu
@@ -101,23 +99,6 @@ def test_a_round_is_two_graph_launches_and_a_burst_never_synchronises(engine):
     with patch.object(executor, "launch", strict_launch):
         engine.generate(PROMPTS, greedy(20, temperature=0.8, top_k=9, top_p=0.9))
     assert sum(launches) / 2 == engine.stats["rounds"] == 19
-
-
-@pytest.mark.parametrize(("host_ms", "rounds"), [(0.1, 1), (2.0, 3), (50.0, 10)])
-def test_a_burst_is_just_long_enough_to_hide_the_host(engine, host_ms, rounds):
-    scheduler, observed = engine.scheduler, []
-    host = HostTimes()
-    host.observe(1, host_ms / 1e3)
-    host.observe = lambda *sample: observed.append(sample)
-    with (
-        engine.bursts_of(16),
-        patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
-        patch.object(scheduler.overlap, "burst_times", host),
-        patch.object(scheduler.round_times, "estimate", lambda *shape: 1e-3),
-    ):
-        engine.generate(PROMPTS[:1], greedy(31))
-    assert (engine.stats["rounds"], engine.stats["bursts"]) == (30, 30 // rounds)
-    assert len(observed) == engine.stats["bursts"] - 1
 
 
 def test_all_steps_follow_weights_that_move(engine, zero_log):

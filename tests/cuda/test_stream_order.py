@@ -13,7 +13,7 @@ from tests.cuda.forks import in_a_fork
 from tests.engines import greedy
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.executor.burst import HostSlot
-from vllm_plugin_zero.stages import sample
+from vllm_plugin_zero.stages.core import sample
 
 pytestmark = [pytest.mark.gpu, pytest.mark.mock_gpu]
 # The first request leaves early, so the batch changes between queued bursts.

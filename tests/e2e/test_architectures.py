@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from tests.engine.test_connectors import connector
+from tests.scheduler.test_connectors import connector
 from tests.engines import Engine, greedy
 from tests.models import random_prompts, save_model, transformers_greedy
 

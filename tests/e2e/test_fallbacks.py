@@ -11,13 +11,6 @@ from tests.models import random_prompts
 PROMPTS = random_prompts([4, 9])
 
 
-def test_bursts_resume_after_a_stock_only_request(zero, stock):
-    params = [greedy(5, logprobs=21), greedy(30)]
-    assert zero.generate(PROMPTS, params) == stock.generate(PROMPTS, params)
-    assert zero.stats["fallbacks"] == {"more than 20 logprobs": 4}
-    assert zero.stats["burst_tokens"] == 25
-
-
 def test_a_malformed_stop_sequence_is_only_that_requests_error(zero):
     with pytest.raises(VLLMValidationError, match="not a token id from 0 to 255"):
         zero.generate(PROMPTS, greedy(5, extra_args={"stop_token_sequences": [[256]]}))

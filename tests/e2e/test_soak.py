@@ -1,4 +1,4 @@
-"""A short spell of benchmarks/soak, with the pacing that users get."""
+"""A short spell of benchmarks/soak, with the default pacing of each device."""
 
 import asyncio
 
@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.soak.oracle import Question, is_right
 from benchmarks.soak.traffic import NGRAM, Soak
+from tests.e2e import gpu_pacing
 from tests.engines import slow
 from tests.forks import serve
 from tests.models import transformers_greedy
@@ -13,10 +14,17 @@ from tests.models import transformers_greedy
 pytestmark = pytest.mark.cpu
 
 
-@pytest.mark.parametrize("flags", [NGRAM, slow(())], ids=["ngram", "plain"])
-def test_no_answer_is_wrong(tmp_path, flags):
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        ((*NGRAM, "--scheduler-cls", gpu_pacing.SCHEDULER), gpu_pacing.ENV),
+        slow((), {}),
+    ],
+    ids=["ngram with a GPU's pacing", "plain with the CPU's"],
+)
+def test_no_answer_is_wrong(tmp_path, flags, env):
     soak = Soak(tmp_path)
-    with soak.serving(serve, *flags) as server:
+    with soak.serving(serve, *flags, **env) as server:
         for clients in (2, 100):
             asyncio.run(soak.spell(server, clients, seconds=3))
         asyncio.run(soak.crowd(server))

@@ -11,7 +11,7 @@ import transformers
 from tests import models
 from tests.engines import Engine, greedy, needs_draft_temperature
 from tests.heads import SET_UPS
-from vllm_plugin_zero.stages import sample
+from vllm_plugin_zero.stages.core import sample
 
 PROMPT, TEMPERATURE, TOP_K, SEEDS = [11, 23, 42], 0.8, 3, 4000
 # Prefill samples the first token, a draft stands for each of the next two.

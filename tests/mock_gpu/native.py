@@ -16,11 +16,8 @@ class State(ctypes.Structure):
         ("timed", ctypes.c_long),
         ("twinned", ctypes.c_long),
         ("launch_seconds", ctypes.c_double),
-        ("product_seconds", ctypes.c_double),
-        ("launches", ctypes.c_long),
-        ("kernels", ctypes.c_long),
         ("closed_kernels", ctypes.c_long),
-        ("idle_seconds", ctypes.c_double),
+        ("busy_seconds", ctypes.c_double),
     )
 
 
@@ -28,6 +25,7 @@ library = ctypes.CDLL("libcuda.so.1")
 library.mock_state.restype = ctypes.POINTER(State)
 library.mock_take_violations.restype = ctypes.c_char_p
 library.mock_submit_twin.argtypes = ctypes.c_void_p, ctypes.c_long
+library.mock_spend.argtypes = ctypes.c_void_p, ctypes.c_double
 library.mock_zero.argtypes = ctypes.c_void_p, ctypes.c_size_t
 state = library.mock_state().contents
 

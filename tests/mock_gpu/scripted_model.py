@@ -5,36 +5,30 @@ as its n-th token, where n is the first id of its prompt. Drafts are accepted in
 cycle. A structured request repeats its prompt, which must obey its grammar.
 """
 
-import time
 from collections import deque
 from functools import partialmethod
 from importlib import import_module
 from itertools import islice
 
 import numpy as np
-import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from tests.mock_gpu.native import setting, state
-from vllm_plugin_zero.engine import runner as our_runner
+from tests.mock_gpu import charges
+from tests.mock_gpu.charges import Meter
+from tests.mock_gpu.native import state
 from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
-from vllm_plugin_zero.executor.recordings import Recordings
-from vllm_plugin_zero.stages.grammar import RECENT, Grammar
-from vllm_plugin_zero.stages.logprobs import Logprobs
+from vllm_plugin_zero.stages.grammar.stage import RECENT, Grammar
+from vllm_plugin_zero.stages.options.logprobs import Logprobs
+from vllm_plugin_zero.worker import runner as our_runner
 
 TOKEN = 5
 ACCEPTED = np.array([3, 1, 0, 2])
-MOST_SLOTS = 4096
 
 # By request slot: tokens until its end, its last token, and its rounds so far.
-left, last, rounds_done = np.zeros((3, MOST_SLOTS), int)
+left, last, rounds_done = np.zeros((3, len(Meter.lengths)), int)
 # By the slot of a structured request: the tokens that it has yet to repeat.
 scripts = {}
-recording_seconds = []
 bursts = deque()
-steps = []
-# What each token of a step adds to its time, beyond the first 256.
-token_seconds = [0.0]
 
 
 def advance(slots, rounds, drafts):
@@ -72,15 +66,13 @@ def load_model(runner, original, *args, **kwargs):
 
 def add_requests(runner, original, step):
     original(runner, step)
-    if (extra := (step.total_num_scheduled_tokens - 256) * token_seconds[0]) > 0:
-        with setting("product_seconds", extra):
-            torch.mm(*torch.empty(2, 8, 8, dtype=torch.bfloat16, device="cuda"))
     for request in step.scheduled_new_reqs:
         slot, params = (
             runner.req_states.req_id_to_index[request.req_id],
             request.sampling_params,
         )
         left[slot], last[slot], rounds_done[slot] = params.max_tokens, TOKEN, 0
+        Meter.lengths[slot] = request.num_computed_tokens
         scripts.pop(slot, None)
         if params.structured_outputs:
             scripts[slot] = iter(list(request.prompt_token_ids))
@@ -90,7 +82,9 @@ def add_requests(runner, original, step):
 
 def sample_tokens(runner, original, grammar):
     batch = runner.execute_model_state.input_batch
+    proposals = runner.execute_model_state.num_spec_tokens_to_schedule
     output = original(runner, grammar)
+    charges.charge_drafter(batch, proposals)
     prefilled = batch.num_computed_prefill_tokens_np + batch.num_scheduled_tokens
     samples = prefilled >= batch.prefill_len_np
     drafts = np.diff(batch.cu_num_logits_np)[: batch.num_reqs] - 1
@@ -105,17 +99,21 @@ def sample_tokens(runner, original, grammar):
     if output.num_drafted_tokens_per_req_np is not None:
         output.num_drafted_tokens_per_req_np[:] = drafts
         output.num_verified_tokens_per_req_np[:] = drafts
-    note_step(0 if batch.has_prefill else batch.num_reqs, 1)
+    Meter.lengths[batch.idx_mapping_np] += batch.num_scheduled_tokens
+    Meter.lengths[batch.idx_mapping_np[samples]] += counts - 1 - drafts[samples]
     return output
 
 
 def launch(executor, original, request_ids, rounds, drafts):
     slots = np.array([executor.queries[name].query.row for name in request_ids])
-    outcome = advance(slots, rounds, drafts)
-    bursts.append((drafts, *outcome, recite(slots, outcome[1])))
-    burst = original(executor, request_ids, rounds, drafts)
-    note_step(len(slots), rounds)
-    return burst
+    _, counts, live, _ = outcome = advance(slots, rounds, drafts)
+    bursts.append((drafts, *outcome, recite(slots, counts)))
+    if Meter.target:
+        context = live.sum(1) @ (Meter.lengths[slots] + counts / 2)
+        shape = executor.recordings.find(len(slots), drafts, frozenset())
+        Meter.rounds = charges.price_burst(context, live.sum(), rounds, shape)
+    Meter.lengths[slots] += counts
+    return original(executor, request_ids, rounds, drafts)
 
 
 def collect(executor, original, wait, slot, infos, asked, *args):
@@ -144,51 +142,18 @@ def before_scoring(stage, original):
         report[0], report[RECENT] = request.num_tokens + 1, request.prompt_token_ids[last]
 
 
-def warm_up(recordings, original, ranks):
-    start = time.perf_counter()
-    original(recordings, ranks)
-    recording_seconds.append(time.perf_counter() - start)
-
-
-def note_step(batch_size, rounds):
-    counters = state.idle_seconds, state.launches, state.kernels
-    steps.append(
-        (batch_size, rounds, time.perf_counter(), time.process_time(), *counters)
-    )
-
-
 class Controls:
     """A worker extension, for `collective_rpc`."""
 
-    def set_kernel_times(self, launch_seconds, product_seconds, per_token=0.0):
-        token_seconds[0] = per_token
-        state.launch_seconds, state.product_seconds = launch_seconds, product_seconds
-        steps.clear()
+    def start_charging(self, slowdown):
+        Meter.start(self.vllm_config, slowdown)
 
-    def idle_share(self, start, end):
-        """Between the first and the last step that were launched in this time."""
-        window = [step for step in steps if start <= step[2] <= end]
-        steps.clear()
-        return (window[-1][4] - window[0][4]) / (window[-1][2] - window[0][2])
-
-    def recordings(self):
-        recorded = self.model_runner.executor.recordings.by_shape.values()
-        graphs = {graph for r in recorded for graph in (r.score, r.finish)}
-        return {"graphs": len(graphs), "seconds": recording_seconds[-1]}
-
-    def steady_decoding(self, batch_size):
-        """Totals since the last call, over the middle 80% of the steps of that size."""
-        full = [step for step in steps if step[0] == batch_size]
-        steps.clear()
-        if not full:  # The first request ended before the last had been submitted.
-            return {}
-        window = np.array(full[len(full) // 10 : len(full) - len(full) // 10])
-        names = "seconds", "host_seconds", "idle_seconds", "launches", "kernels"
-        totals = dict(zip(names, (window[-1] - window[0])[2:].tolist(), strict=True))
-        return totals | {"steps": len(window) - 1, "rounds": float(window[1:, 1].sum())}
+    def busy_seconds(self):
+        return state.busy_seconds
 
 
 def install():
+    charges.install()
     for owner, name, wrapper in (
         (GPUModelRunner, "load_model", load_model),
         (GPUModelRunner, "add_requests", add_requests),
@@ -196,7 +161,6 @@ def install():
         (ZeroOverheadExecutor, "launch", launch),
         (ZeroOverheadExecutor, "_collect", collect),
         (Grammar, "before_scoring", before_scoring),
-        (Recordings, "warm_up", warm_up),
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
     our_runner.self_check = lambda *args: None  # There are no logits to compare.

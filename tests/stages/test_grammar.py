@@ -20,11 +20,11 @@ from tests.e2e import traffic
 from tests.e2e.options import assert_same_output
 from tests.engines import Answer, Engine, greedy
 from tests.structures import STRUCTURES, assert_valid, structured
-from vllm_plugin_zero.engine import grammar_checks
-from vllm_plugin_zero.engine.ranks import TensorParallelRanks
-from vllm_plugin_zero.stages import mask_threads, xgrammar_batch
-from vllm_plugin_zero.stages.forced_text import ForcedText
-from vllm_plugin_zero.stages.matchers import Matchers
+from vllm_plugin_zero.scheduler import grammar_checks
+from vllm_plugin_zero.stages.grammar import mask_threads, xgrammar_batch
+from vllm_plugin_zero.stages.grammar.forced_text import ForcedText
+from vllm_plugin_zero.stages.grammar.matchers import Matchers
+from vllm_plugin_zero.worker.ranks import TensorParallelRanks
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
@@ -240,7 +240,7 @@ def test_ever_new_grammars_do_not_fill_xgrammars_cache(engine):
         pytest.skip("guidance keeps no compiled grammars")
     sizes, letters = [], "abcdefghijkl"
     with (
-        patch("vllm_plugin_zero.stages.matchers._NEW_GRAMMARS", 3),
+        patch("vllm_plugin_zero.stages.grammar.matchers._NEW_GRAMMARS", 3),
         # As an engine core in a process of its own does.
         patch.object(engine.core.vllm_config, "instance_id", "renewed"),
         engine.counting(),

@@ -18,7 +18,7 @@ from tests.engines import Engine, greedy, slow
 from tests.families.shapes import FAMILIES
 from tests.models import random_prompts
 from tests.structures import structured
-from vllm_plugin_zero.stages import rollout_outputs
+from vllm_plugin_zero.stages.options import rollout_outputs
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA

@@ -13,7 +13,7 @@ from vllm_plugin_zero.cli.engine_flags import parse_serve
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-# With the builders that `stages/attention.py` knows.
+# With the builders that `stages/core/attention.py` knows.
 _BACKENDS = (
     *("FLASH_ATTN", "TRITON_ATTN", "FLASH_ATTN_MLA", "FLASHMLA", "FLASHINFER_MLA"),
     *("TOKENSPEED_MLA", "CUTLASS_MLA", "TRITON_MLA"),

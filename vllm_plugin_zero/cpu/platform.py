@@ -18,6 +18,7 @@ class ZeroCpuPlatform(CpuPlatform):
     # For the helpers that vLLM always compiles. Inductor would need a C++ compiler.
     simple_compile_backend = "eager"
     steps_block_host = True
+    pacer = "vllm_plugin_zero.cpu.pacing.SharedCoresPacer"
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

@@ -11,10 +11,14 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
 
 from vllm_plugin_zero.cpu.kernels.linear import compile_linear
-from vllm_plugin_zero.engine.made_up import decode_step, new_request, prefill_step
-from vllm_plugin_zero.engine.runner import ZeroModelRunner
-from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.upstream import names
+from vllm_plugin_zero.worker.runner import ZeroModelRunner
+from vllm_plugin_zero.worker.self_check.made_up import (
+    decode_step,
+    new_request,
+    prefill_step,
+)
+from vllm_plugin_zero.worker.worker import ZeroWorker
 
 _REQUEST = "warm-up"
 _PROMPT_LEN = 2

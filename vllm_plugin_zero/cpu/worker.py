@@ -30,10 +30,10 @@ from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
 from vllm_plugin_zero.cpu.warm_up import warm_up
-from vllm_plugin_zero.engine.runner import ZeroModelRunner
-from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.memory import keep_activations_on_heap, release_freed_memory
+from vllm_plugin_zero.worker.runner import ZeroModelRunner
+from vllm_plugin_zero.worker.worker import ZeroWorker
 
 
 def install_patches() -> None:

@@ -3,8 +3,8 @@
 To keep all multiprocessors busy, it cuts contexts into splits, each with a float32 copy
 of the whole step's output. It picks their number as if the step held one request, with
 the longest query and the longest context. So many short prompts beside one long context
-can take gigabytes, which vLLM's memory profile never sees. Bursts invite such steps:
-requests join in groups, and tokens in flight count as context.
+can take gigabytes, which vLLM's memory profile never sees. Bursts make such steps more
+likely: requests join in groups, and booked tokens count as context.
 """
 
 from collections.abc import Callable

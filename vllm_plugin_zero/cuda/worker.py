@@ -11,10 +11,10 @@ from vllm_plugin_zero.cuda import split_scratch
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
-from vllm_plugin_zero.engine.runner import ZeroModelRunner
-from vllm_plugin_zero.engine.worker import ZeroWorker
 from vllm_plugin_zero.executor.recordings import start_up_shapes
 from vllm_plugin_zero.stages.pipeline import supersets
+from vllm_plugin_zero.worker.runner import ZeroModelRunner
+from vllm_plugin_zero.worker.worker import ZeroWorker
 
 # A logit is held in 16 bits, in float32, and again by the sampler's kernels.
 _BYTES_PER_LOGIT = 10

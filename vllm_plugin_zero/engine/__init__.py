@@ -1,1 +1,1 @@
-"""All that subclasses vLLM or reaches into its runner, for both devices."""
+"""What both the scheduler and the workers need."""

@@ -9,10 +9,10 @@ from vllm.config.compilation import (
 from vllm_plugin_zero.executor.shapes import sparse
 from vllm_plugin_zero.stages.drafters.registry import drafter_shortens
 
-# Beyond these the device is the bottleneck, and a recording only costs memory.
-_MAX_REQUESTS, _MAX_TOKENS = 256, 1024
+# A recording keeps the memory of its logits. A larger batch bursts in parts.
+_MAX_TOKENS = 1024
 # Where vLLM captures no graphs to follow. On a CPU, padding costs as much as a request.
-_FINE_GRID = [*range(1, 16), *range(16, 64, 4), *range(64, _MAX_REQUESTS + 1, 8)]
+_FINE_GRID = [*range(1, 16), *range(16, 64, 4), *range(64, 256 + 1, 8)]
 
 
 def batch_sizes(config: VllmConfig) -> dict[int, list[int]]:
@@ -44,7 +44,7 @@ def _sizes(config: VllmConfig, drafts: int, requests: int) -> list[int]:
     limits, compilation = config.scheduler_config, config.compilation_config
     # A draft model's first pass takes one token more than the target's.
     widest = drafts + 2 if config.num_speculative_tokens else 1
-    most = min(requests, limits.max_num_batched_tokens // widest, _MAX_REQUESTS)
+    most = min(requests, limits.max_num_batched_tokens // widest)
     grid, tokens = _FINE_GRID, _MAX_TOKENS
     if captured := decode_cudagraph_capture_max_tokens(compilation):
         grid = compilation.decode_cudagraph_capture_request_sizes

@@ -9,7 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_plugin_zero.executor.timeline import BurstTiming
-from vllm_plugin_zero.stages.matchers import Reasoning
+from vllm_plugin_zero.stages.reasoning import Reasoning
 
 # The key under which the scheduler's counts travel in vLLM's statistics.
 STATS_KEY = "vllm_plugin_zero"
@@ -17,13 +17,14 @@ STATS_KEY = "vllm_plugin_zero"
 
 @dataclass
 class StepPlan:
-    """A burst of `rounds` rounds, or a stock step if that is 0."""
+    """A burst of `rounds` rounds, or only a stock step if that is 0."""
 
     rounds: int = 0
     drafts: int = 0
     limit: str = ""  # What kept the burst from being longer.
-    prefill: bool = False
-    fallback: str | None = None  # Why a step that only decodes is no burst.
+    # If there are any, a stock step runs first, and then these requests burst.
+    followers: Sequence[str] = ()
+    fallback: str | None = None  # Why a step that only decodes needs a stock step.
     # Tokens booked for each request beyond those scheduled; async scheduling only.
     booked: dict[str, int] = field(default_factory=dict)
     # For the structured requests that this step admits.
@@ -31,8 +32,13 @@ class StepPlan:
 
     @property
     def tokens(self) -> int:
-        """The most that one request can gain."""
+        """The most that one request can gain in the rounds."""
         return self.rounds * (self.drafts + 1)
+
+    @property
+    def replaces_step(self) -> bool:
+        """Whether the first round does the work that vLLM has scheduled."""
+        return self.rounds > 0 and not self.followers
 
 
 def set_plan(step: SchedulerOutput, plan: StepPlan) -> None:
@@ -45,7 +51,7 @@ def get_plan(step: SchedulerOutput) -> StepPlan:
 
 
 class Notes(NamedTuple):
-    """What a worker tells the scheduler about some requests, beside their tokens."""
+    """What a worker tells the scheduler beside the tokens of a step."""
 
     # Requests that the scheduler has held back, and whose stages are now ready.
     prepared: Sequence[str] = ()
@@ -53,6 +59,8 @@ class Notes(NamedTuple):
     declined: Mapping[str, str] = {}
     # The step's results for these are void, each for its cause.
     failed: Mapping[str, str] = {}
+    # The seconds that the host took for this step. 0 from a worker that cannot burst.
+    turn: float = 0.0
 
 
 @dataclass(slots=True)
@@ -66,11 +74,14 @@ def get_notes(output: ModelRunnerOutput) -> Notes:
 
 @dataclass(slots=True)
 class BurstOutput(NotedOutput):
-    """Each list has an entry for each scheduled request."""
+    """The output of a step with rounds, and of any stock step that they followed."""
 
+    # The requests that took part, each with its tokens from rounds, and those rounds.
+    members: Sequence[str] = ()
+    gained: list[int] = field(default_factory=list)
     rounds: list[int] = field(default_factory=list)
     rounds_run: int = 0
     timing: BurstTiming = field(default_factory=BurstTiming)
-    log: np.ndarray | None = None  # As in BurstResult.
+    log: np.ndarray | None = None  # As in `BurstResult`, with a row for each member.
     # Set only if vLLM's connector has not taken them, as during the self-check.
     routed_experts: np.ndarray | None = None

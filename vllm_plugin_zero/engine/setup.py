@@ -10,16 +10,11 @@ from vllm_plugin_zero.log import logger
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-SCHEDULER = "vllm_plugin_zero.engine.scheduler.ZeroScheduler"
-# In `additional_config`, if the user left the size of prefill chunks open.
-TIMED_PREFILL = "_zero_timed_prefill"
+SCHEDULER = "vllm_plugin_zero.scheduler.scheduler.ZeroScheduler"
 
 
 def install_engine(config: "VllmConfig", worker: str) -> None:
     """Classes that the user or the model chose stay. vLLM calls this repeatedly."""
-    # Imported late: vLLM's platform is still being chosen when this module loads.
-    from vllm_plugin_zero.engine.pacing import hides_host
-
     parallel, scheduling = config.parallel_config, config.scheduler_config
     if parallel.worker_cls == "auto":
         parallel.worker_cls = worker
@@ -31,20 +26,6 @@ def install_engine(config: "VllmConfig", worker: str) -> None:
         )
     elif scheduling.scheduler_cls is None and config.diffusion_config is None:
         scheduling.scheduler_cls = SCHEDULER
-        if hides_host(config):  # The scheduler uses this place only around a prefill.
-            scheduling.async_scheduling_depth += 1
-
-
-def prefill_is_timed(config: "VllmConfig") -> bool:
-    """Whether the scheduler may cut prompts wherever their measured time suggests."""
-    scheduling, extras = config.scheduler_config, config.additional_config
-    return (
-        isinstance(extras, dict)
-        and TIMED_PREFILL in extras
-        and scheduling.enable_chunked_prefill
-        # An image that no chunk could hold would never be scheduled.
-        and not scheduling.disable_chunked_mm_input
-    )
 
 
 def has_our_scheduler(config: "VllmConfig") -> bool:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.perf import ExecutionContext, ModelMetrics, PerfStats
 
 
@@ -17,6 +18,13 @@ class Row(NamedTuple):
     tokens: int = 0  # Tokens generated.
     drafted: int = 0
     accepted: int = 0
+
+
+def computed_tokens(step: SchedulerOutput) -> dict[str, int]:
+    """Each scheduled request's tokens in the KV cache, before the step."""
+    cached = step.scheduled_cached_reqs
+    computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
+    return computed | {r.req_id: r.num_computed_tokens for r in step.scheduled_new_reqs}
 
 
 def step_work(model: ModelMetrics, rows: Sequence[Row]) -> PerfStats:

@@ -45,7 +45,6 @@ class ZeroOverheadExecutor:
         # A burst that the host guides ends early, rather than take longer than this.
         self.guided_seconds = math.inf
         self._follows_burst = False
-        self._fence_seconds = 0.0  # Since the last launch.
         self._helper = None
         if threaded:
             self._helper = ThreadPoolExecutor(1, "zero-helper", self.device.bind_thread)
@@ -69,8 +68,7 @@ class ZeroOverheadExecutor:
                     host = slot.outputs[stage.name]
                     host[:count].copy_(stage.output[:count], non_blocking=True)
 
-        # The host would have been ready this early, but for a guided burst before.
-        launched, self._fence_seconds = time.perf_counter() - self._fence_seconds, 0.0
+        launched = time.perf_counter()
         wait = self.device.submit(work, waits=bool(guides))
         follows, self._follows_burst = self._follows_burst, True
         slot.burst = Burst(
@@ -82,11 +80,6 @@ class ZeroOverheadExecutor:
         if self._helper is not None:
             self._helper.submit(slot.burst.result)
         return slot.burst
-
-    def fence(self) -> None:
-        start = time.perf_counter()
-        self.device.fence()
-        self._fence_seconds += time.perf_counter() - start
 
     def note_stock_step(self) -> None:
         self._follows_burst = False

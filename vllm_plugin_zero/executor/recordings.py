@@ -73,6 +73,10 @@ class Recordings:
         # Shapes that failed to record. A burst that is already booked runs unrecorded.
         self.failed: set[RoundShape] = set()
 
+    def largest(self, drafts: int) -> int:
+        """The most requests in one burst."""
+        return self._sizes[drafts][-1]
+
     def find(self, batch_size: int, drafts: int, options: frozenset[str]) -> RoundShape:
         """The smallest shape that serves the batch, recorded now if it is new."""
         sizes = self._sizes[drafts]

@@ -1,4 +1,4 @@
-"""Places bursts on the host's clock, to tell how early or late each was launched."""
+"""Places bursts on the host's clock, to tell whether the device waited for one."""
 
 import math
 import time
@@ -19,16 +19,11 @@ class BurstTiming(NamedTuple):
     # Since the burst before, if the device then had to wait for this one. Includes the
     # time of any stock steps in between.
     waited: float = 0.0
-    # How long the burst before would have had to last, for this one to be just in time.
-    # Negative if the stock steps in between would have been more than enough.
-    host: float | None = None
-    end: float = 0.0  # In seconds of `time.perf_counter`.
 
 
 class Timeline:
     def __init__(self) -> None:
         self._last_end = math.inf  # In seconds of `time.perf_counter`.
-        self._last_busy: float | None = None
 
     def place(self, launched: float, timing: Timing) -> BurstTiming:
         """For each burst in turn, as soon as it has ended."""
@@ -39,9 +34,6 @@ class Timeline:
             self._last_end + _DRIFT * (timing.gap + timing.busy),
             timing.begun_by + timing.busy,
         )
-        queued = end - timing.busy - launched
-        before, self._last_busy, self._last_end = self._last_busy, timing.busy, end
-        if before is None:
-            return BurstTiming(timing.busy, end=end)
-        waited = timing.gap if queued < _AT_ONCE_SECONDS else 0.0
-        return BurstTiming(timing.busy, waited, before + waited - queued, end)
+        at_once = end - timing.busy - launched < _AT_ONCE_SECONDS
+        is_first, self._last_end = self._last_end == math.inf, end
+        return BurstTiming(timing.busy, timing.gap if at_once and not is_first else 0.0)

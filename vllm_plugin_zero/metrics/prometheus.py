@@ -14,7 +14,7 @@ _COUNTERS = {
     "host_wait_seconds": "Time that the device waited for the host between bursts.",
 }
 _LABELLED = {
-    "fallbacks": ("reason", "Decode steps that were not bursts."),
+    "fallbacks": ("reason", "Steps that only decoded, and needed a stock step."),
     "tokens": ("source", "Generated tokens, from bursts and from stock steps."),
     "burst_limits": ("limit", "Bursts, by what kept them from being longer."),
 }

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any
 
@@ -11,10 +11,11 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_plugin_zero.engine.messages import BurstOutput, get_plan
-from vllm_plugin_zero.engine.work import Row
+from vllm_plugin_zero.engine.work import Row, computed_tokens
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
 from vllm_plugin_zero.metrics.clocks import Clock
 from vllm_plugin_zero.metrics.steps import Step
+from vllm_plugin_zero.worker.notes import AmendedOutput
 
 
 @dataclass
@@ -30,17 +31,8 @@ class _OpenStep:
     done: float = 0.0
     burst_seconds: float | None = None
     rows: list[Row] = field(default_factory=list)
-
-
-class _TracedOutput(AsyncModelRunnerOutput):
-    def __init__(self, output: AsyncModelRunnerOutput, finish: Any) -> None:
-        self._output, self._finish = output, finish
-
-    def get_output(self) -> ModelRunnerOutput:
-        return self._finish(self._output.get_output())
-
-    def get_kv_connector_output(self) -> Any:
-        return self._output.get_kv_connector_output()
+    # If rounds follow a stock step: the mark between the two, and its host time.
+    split: tuple[Any, float] | None = None
 
 
 class Tracer:
@@ -65,6 +57,11 @@ class Tracer:
         self._device = getattr(runner, "zero_device", None)
         self._execute, wrapper.execute_model = wrapper.execute_model, self.execute_model
         self._sample, wrapper.sample_tokens = wrapper.sample_tokens, self.sample_tokens
+        if self._device is not None:
+            self._follow, runner.follow_with_rounds = (
+                runner.follow_with_rounds,
+                self.follow,
+            )
         if clock is not None and getattr(runner, "supports_mm_inputs", False):
             state = runner.model_state
             self._encode, state.execute_mm_encoder = state.execute_mm_encoder, self.encode
@@ -87,6 +84,11 @@ class Tracer:
 
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self._close(self._sample(grammar_output))
+
+    def follow(self, *args: Any) -> Any:
+        if self._open is not None:
+            self._open.split = self._mark(), time.perf_counter()
+        return self._follow(*args)
 
     def encode(self, scheduled_encoder_inputs: dict[str, list[int]]) -> None:
         start = self._mark()
@@ -131,16 +133,14 @@ class Tracer:
         step.launch_seconds = time.perf_counter() - step.launched
 
         def finish(result: ModelRunnerOutput) -> ModelRunnerOutput:
-            step.done, step.rows = time.perf_counter(), _rows(step, result)
-            if isinstance(result, BurstOutput):
-                step.burst_seconds = result.timing.busy
+            step.done = time.perf_counter()
             with self._lock:
-                self._unread.append(step)
+                self._unread += _parts(step, result)
                 self._read_marks()
             return result
 
         if isinstance(output, AsyncModelRunnerOutput):
-            return _TracedOutput(output, finish)
+            return AmendedOutput(output, finish)
         # An early pipeline stage has no rows, and leaves the log to the last.
         return finish(output) if getattr(output, "req_ids", None) else output
 
@@ -166,26 +166,48 @@ class Tracer:
             )
 
 
-def _rows(step: _OpenStep, output: ModelRunnerOutput) -> list[Row]:
-    scheduled, cached = step.scheduled, step.scheduled.scheduled_cached_reqs
-    computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
-    computed |= {
-        new.req_id: new.num_computed_tokens for new in scheduled.scheduled_new_reqs
-    }
-    rows = []
-    for index, request_id in enumerate(output.req_ids):
-        width, rounds = scheduled.num_scheduled_tokens[request_id], 1
+def _parts(step: _OpenStep, output: ModelRunnerOutput) -> list[_OpenStep]:
+    """A stock step and the rounds that follow it count as two steps."""
+    if not isinstance(output, BurstOutput):
+        return [replace(step, rows=_stock_rows(step, output, {}))]
+    busy = output.timing.busy
+    burst = replace(step, rows=_burst_rows(step, output), burst_seconds=busy)
+    if step.split is None:
+        return [burst]
+    (mark, when), gained = (
+        step.split,
+        dict(zip(output.members, output.gained, strict=True)),
+    )
+    stock = replace(step, end_mark=mark, rows=_stock_rows(step, output, gained))
+    stock.launch_seconds, stock.done = when - step.launched, max(when, step.done - busy)
+    burst.start_mark, burst.launched, burst.encoder_marks = mark, when, []
+    burst.launch_seconds -= stock.launch_seconds
+    return [stock, burst]
+
+
+def _stock_rows(
+    step: _OpenStep, output: ModelRunnerOutput, from_rounds: dict[str, int]
+) -> list[Row]:
+    rows, computed = [], computed_tokens(step.scheduled)
+    for index, name in enumerate(output.req_ids):
         tokens = len(output.sampled_token_ids[index]) if output.sampled_token_ids else 0
+        tokens -= from_rounds.get(name, 0)
         drafted = accepted = 0
-        if isinstance(output, BurstOutput):
-            width, rounds = get_plan(scheduled).drafts + 1, output.rounds[index]
-            if output.log is not None:
-                drafted, accepted = (
-                    output.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()
-                )
-        elif output.num_verified_tokens_per_req and tokens:
+        if output.num_verified_tokens_per_req and tokens:
             drafted, accepted = output.num_verified_tokens_per_req[index], tokens - 1
-        is_prefill = computed[request_id] < step.prefill_lens[request_id]
-        counts = width, rounds, tokens, drafted, accepted
-        rows.append(Row(request_id, is_prefill, computed[request_id], *counts))
+        is_prefill = computed[name] < step.prefill_lens[name]
+        counts = step.scheduled.num_scheduled_tokens[name], 1, tokens, drafted, accepted
+        rows.append(Row(name, is_prefill, computed[name], *counts))
+    return rows
+
+
+def _burst_rows(step: _OpenStep, output: BurstOutput) -> list[Row]:
+    rows, computed, plan = [], computed_tokens(step.scheduled), get_plan(step.scheduled)
+    for index, name in enumerate(output.members):
+        if plan.followers:
+            computed[name] += step.scheduled.num_scheduled_tokens[name]
+        counts = [plan.drafts + 1, output.rounds[index], output.gained[index]]
+        if output.log is not None:
+            counts += output.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()
+        rows.append(Row(name, False, computed[name], *counts))
     return rows

@@ -8,8 +8,8 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.options.rollout_outputs import MAX_MASK
 from vllm_plugin_zero.stages.pipeline import STAGES
-from vllm_plugin_zero.stages.rollout_outputs import MAX_MASK
 from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.names import DERIVED_FIELDS
 

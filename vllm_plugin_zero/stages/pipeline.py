@@ -10,29 +10,29 @@ from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.stage import GuidingStage, Workspace
-from vllm_plugin_zero.stages.adapters import Adapters
-from vllm_plugin_zero.stages.bad_words import BadWords
-from vllm_plugin_zero.stages.base import Runner, Trial, VllmStage
-from vllm_plugin_zero.stages.bias import Bias
-from vllm_plugin_zero.stages.commit import Commit
+from vllm_plugin_zero.stages.core.adapters import Adapters
+from vllm_plugin_zero.stages.core.base import Runner, Trial, VllmStage
+from vllm_plugin_zero.stages.core.commit import Commit
+from vllm_plugin_zero.stages.core.embeddings import Embeddings
+from vllm_plugin_zero.stages.core.forward import Forward
+from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
+from vllm_plugin_zero.stages.core.mrope import MRope
+from vllm_plugin_zero.stages.core.prepare import Prepare
+from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
+from vllm_plugin_zero.stages.core.sample import Sample
 from vllm_plugin_zero.stages.drafters.base import Drafter
-from vllm_plugin_zero.stages.embeddings import Embeddings
-from vllm_plugin_zero.stages.forward import Forward
-from vllm_plugin_zero.stages.grammar import Grammar
-from vllm_plugin_zero.stages.kv_blocks import KvBlocks
-from vllm_plugin_zero.stages.logprob_token_ids import LogprobTokenIds
-from vllm_plugin_zero.stages.logprobs import Logprobs
-from vllm_plugin_zero.stages.matchers import Reasoning
-from vllm_plugin_zero.stages.min_p import MinP
-from vllm_plugin_zero.stages.mrope import MRope
-from vllm_plugin_zero.stages.penalties import Penalties
-from vllm_plugin_zero.stages.prepare import Prepare
-from vllm_plugin_zero.stages.recurrent_state import KeptState, RecurrentState
-from vllm_plugin_zero.stages.rollout_outputs import RoutedExperts, SamplingMasks
-from vllm_plugin_zero.stages.sample import Sample
-from vllm_plugin_zero.stages.temperature import Temperature
-from vllm_plugin_zero.stages.thinking_budget import ThinkingBudget
-from vllm_plugin_zero.stages.truncation import Truncation
+from vllm_plugin_zero.stages.grammar.stage import Grammar
+from vllm_plugin_zero.stages.options.bad_words import BadWords
+from vllm_plugin_zero.stages.options.bias import Bias
+from vllm_plugin_zero.stages.options.logprob_token_ids import LogprobTokenIds
+from vllm_plugin_zero.stages.options.logprobs import Logprobs
+from vllm_plugin_zero.stages.options.min_p import MinP
+from vllm_plugin_zero.stages.options.penalties import Penalties
+from vllm_plugin_zero.stages.options.rollout_outputs import RoutedExperts, SamplingMasks
+from vllm_plugin_zero.stages.options.temperature import Temperature
+from vllm_plugin_zero.stages.options.thinking_budget import ThinkingBudget
+from vllm_plugin_zero.stages.options.truncation import Truncation
+from vllm_plugin_zero.stages.reasoning import Reasoning
 
 Stages = Sequence[type[VllmStage]]
 

@@ -142,7 +142,6 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
   {
     LOCKED;
     if (stream->capturing) return void_capture("a graph was launched in a capture");
-    state.launches++;
     for (const Node &node : *graph) count(node, stream);
   }
   if (!state.computing) return cudaSuccess;

@@ -14,7 +14,7 @@ EXPORT cublasSetStream_v2(cudaStream_t *handle, cudaStream_t stream) {
 }
 
 #define PRODUCT(name) \
-  EXPORT name(cudaStream_t *handle) { return submit_closed(*handle, Node::product, #name); }
+  EXPORT name(cudaStream_t *handle) { return submit_closed(*handle, #name); }
 PRODUCT(cublasGemmEx)
 PRODUCT(cublasGemmStridedBatchedEx)
 PRODUCT(cublasSgemm_v2)
@@ -26,7 +26,7 @@ using Any = void *;
 
 EXPORT cublasLtMatmul(Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any, Any,
                       size_t, cudaStream_t stream) {
-  return submit_closed(stream, Node::product, "cublasLtMatmul");
+  return submit_closed(stream, "cublasLtMatmul");
 }
 
 EXPORT cublasLtMatmulAlgoGetHeuristic(Any, Any, Any, Any, Any, Any, Any, int, Any results,

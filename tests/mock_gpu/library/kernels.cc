@@ -30,11 +30,11 @@ static bool fits(dim3 grid, dim3 block) {
 
 // Closed kernels: those of torch, cuBLAS, FlashAttention and vLLM's C++.
 
-cudaError_t mock::submit_closed(cudaStream_t stream, Node::Kind kind, const char *name) {
+cudaError_t mock::submit_closed(cudaStream_t stream, const char *name) {
   if (state.computing && !state.twinned)
     return fail(cudaErrorNotSupported, std::string(name) + " was launched with no twin");
   state.closed_kernels++;
-  return submit(stream, {kind, "a closed kernel"});
+  return submit(stream, {Node::kernel, "a closed kernel"});
 }
 
 static std::unordered_map<const void *, const char *> names;
@@ -70,7 +70,7 @@ cudaError_t cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void *
   const char *name = found == names.end() ? "an unknown kernel" : found->second;
   if (!fits(grid, block))
     return fail(cudaErrorInvalidConfiguration, std::string(name) + " has a bad grid");
-  return submit_closed(stream, Node::kernel, name);
+  return submit_closed(stream, name);
 }
 EXPORT __cudaLaunchKernel(const void *function, dim3 grid, dim3 block, void **arguments,
                           size_t shared, cudaStream_t stream) {

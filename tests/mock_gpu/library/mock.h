@@ -19,12 +19,10 @@ struct State {
   long late;       // Whether work waits until the host synchronises with it.
   long timed;      // Whether the host really waits for the device's clock.
   long twinned;    // Set while Python stands ready to supply a closed kernel's twin.
-  double launch_seconds;   // On the stream, for every kernel and copy.
-  double product_seconds;  // For a matrix product, on top of that.
+  double launch_seconds;  // On the stream, for every kernel and copy.
 
-  long launches;  // Calls that queued work. A whole graph is one.
-  long kernels, closed_kernels;
-  double idle_seconds;  // While no stream had work.
+  long closed_kernels;
+  double busy_seconds;  // While some stream had work.
 };
 extern State state;
 extern std::recursive_mutex mutex;
@@ -34,7 +32,7 @@ cudaError_t fail(cudaError_t code, const std::string &why);
 
 // One kernel, copy or twin. `run` may be empty, and returns whether it succeeded.
 struct Node {
-  enum Kind { kernel, product, copy, twin } kind;
+  enum Kind { kernel, copy, twin } kind;
   std::string name;
   std::function<bool()> run;
 };
@@ -58,7 +56,7 @@ extern const size_t total_bytes;
 int attribute(int which);
 
 // kernels.cc: a launch whose machine code the mock cannot run.
-cudaError_t submit_closed(cudaStream_t stream, Node::Kind kind, const char *name);
+cudaError_t submit_closed(cudaStream_t stream, const char *name);
 
 // blocks.cc: runs a translated kernel. False if it touched an illegal address.
 bool run_grid(void (*body)(), dim3 grid, unsigned threads, const uint64_t *parameters);

@@ -30,15 +30,16 @@ static void sleep_until(double time) {
   std::this_thread::sleep_for(std::chrono::duration<double>(time - now()));
 }
 
-void count(const Node &node, Stream *stream) {
-  if (node.kind == Node::twin) return;
+static void occupy(Stream *stream, double seconds) {
   static double device_free_at;
   double start = std::max(stream->free_at, now());
-  stream->free_at = start + state.launch_seconds;
-  if (node.kind == Node::product) stream->free_at += state.product_seconds;
-  state.kernels += node.kind != Node::copy;
-  state.idle_seconds += std::max(start - device_free_at, 0.0);
+  stream->free_at = start + seconds;
+  state.busy_seconds += std::max(stream->free_at - std::max(start, device_free_at), 0.0);
   device_free_at = std::max(device_free_at, stream->free_at);
+}
+
+void count(const Node &node, Stream *stream) {
+  if (node.kind != Node::twin) occupy(stream, state.launch_seconds);
 }
 
 static bool run_until(Stream *stream, long place) {
@@ -71,11 +72,9 @@ cudaError_t submit(cudaStream_t handle, Node node) {
   {
     LOCKED;
     if (stream->capturing) return capture_node(stream, std::move(node));
-    if (node.kind != Node::twin) {
-      // CUDA allows this, but whoever captures meant it to be in the graph.
-      if (capture_id()) fail(cudaSuccess, node.name + " ran outside the capture");
-      state.launches++;
-    }
+    // CUDA allows this, but whoever captures meant it to be in the graph.
+    if (node.kind != Node::twin && capture_id())
+      fail(cudaSuccess, node.name + " ran outside the capture");
     count(node, stream);
   }
   return enqueue(stream, node.run);
@@ -102,6 +101,12 @@ cudaError_t synchronize_device() {
 
 }  // namespace mock
 using namespace mock;
+
+// The time that kernels take beyond their launches. See charges.py.
+extern "C" void mock_spend(cudaStream_t handle, double seconds) {
+  LOCKED;
+  occupy(stream_of(handle), seconds);
+}
 
 // All streams are non-blocking, as torch's are.
 cudaError_t cudaStreamCreate(cudaStream_t *handle) {

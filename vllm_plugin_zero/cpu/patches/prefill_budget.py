@@ -9,9 +9,11 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_plugin_zero.engine.setup import TIMED_PREFILL
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.upstream import names
+
+# In `additional_config`, if the user left the size of prefill chunks open.
+TIMED_PREFILL = "_zero_timed_prefill"
 
 
 def apply() -> None:

@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/commit.py`."""
+"""Numba kernels for `stages/core/commit.py`."""
 
 import torch
 

@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/grammar.py`."""
+"""Numba kernels for `stages/grammar/stage.py`."""
 
 import torch
 
@@ -6,7 +6,7 @@ from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
 from vllm_plugin_zero.cpu.kernels.sampling import apply_mask
 from vllm_plugin_zero.executor.buffers import Logits, RequestTensors
-from vllm_plugin_zero.stages.grammar import RECENT
+from vllm_plugin_zero.stages.grammar.stage import RECENT
 
 
 def mask_logits(logits: Logits, mask_rows: torch.Tensor, masks: torch.Tensor) -> None:

@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/logprobs.py`."""
+"""Numba kernels for `stages/options/logprobs.py`."""
 
 import math
 
@@ -21,7 +21,7 @@ from vllm_plugin_zero.executor.buffers import (
     Verdict,
 )
 from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.stages.logprobs import ENTRY, RANK, VALUES, LogprobBuffers
+from vllm_plugin_zero.stages.options.logprobs import ENTRY, RANK, VALUES, LogprobBuffers
 
 # Logits that one vector pass summarises, so that most need no closer look.
 _CHUNK = 256

@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/recurrent_state.py`."""
+"""Numba kernels for `stages/core/recurrent_state.py`."""
 
 import torch
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID

@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/commit.py`."""
+"""Triton kernels for `stages/core/commit.py`."""
 
 import torch
 import triton

@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/grammar.py`."""
+"""Triton kernels for `stages/grammar/stage.py`."""
 
 import torch
 import triton
@@ -8,7 +8,7 @@ from vllm_plugin_zero.executor.buffers import (
     Logits,
     RequestTensors,
 )
-from vllm_plugin_zero.stages.grammar import RECENT
+from vllm_plugin_zero.stages.grammar.stage import RECENT
 
 _RECENT = tl.constexpr(RECENT)
 _BLOCK = 4096

@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/logprob_token_ids.py`."""
+"""Triton kernels for `stages/options/logprob_token_ids.py`."""
 
 import torch
 import triton
@@ -12,7 +12,7 @@ from vllm_plugin_zero.executor.buffers import (
     Verdict,
 )
 from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.stages.logprob_token_ids import NamedTokens
+from vllm_plugin_zero.stages.options.logprob_token_ids import NamedTokens
 
 _COUNT = tl.constexpr(buffers.COUNT)
 

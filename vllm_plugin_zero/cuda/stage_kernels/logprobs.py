@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/logprobs.py`."""
+"""Triton kernels for `stages/options/logprobs.py`."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from vllm_plugin_zero.executor.buffers import (
     Verdict,
 )
 from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.stages import logprobs
+from vllm_plugin_zero.stages.options import logprobs
 
 _COUNT = tl.constexpr(COUNT)
 _MOST = tl.constexpr(logprobs.MAX_LOGPROBS)

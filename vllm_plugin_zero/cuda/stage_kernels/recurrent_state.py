@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/recurrent_state.py`."""
+"""Triton kernels for `stages/core/recurrent_state.py`."""
 
 import torch
 import triton

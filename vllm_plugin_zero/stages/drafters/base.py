@@ -9,8 +9,8 @@ from vllm_plugin_zero.executor import SpecStepKind
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.attention import map_block_tables
-from vllm_plugin_zero.stages.base import BatchStage
+from vllm_plugin_zero.stages.core.attention import map_block_tables
+from vllm_plugin_zero.stages.core.base import BatchStage
 from vllm_plugin_zero.upstream.sampler import draft_temperature
 
 

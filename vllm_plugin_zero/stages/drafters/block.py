@@ -11,7 +11,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.attention import fresh, only_decodes, update_metadata
+from vllm_plugin_zero.stages.core.attention import fresh, only_decodes, update_metadata
 from vllm_plugin_zero.stages.drafters.base import ModelDrafter
 from vllm_plugin_zero.upstream import speculator as passes
 

@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 from vllm_plugin_zero.executor import SpecStepKind
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.attention import StaticAttention, fresh
+from vllm_plugin_zero.stages.core.attention import StaticAttention, fresh
 from vllm_plugin_zero.stages.drafters.base import ModelDrafter
 from vllm_plugin_zero.upstream import speculator as passes
 

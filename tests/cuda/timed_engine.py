@@ -1,0 +1,48 @@
+"""Run by test_timed.py on the timed mock, with the engine in a process of its own."""
+
+import json
+import random
+import sys
+import time
+from pathlib import Path
+
+from vllm import LLM, SamplingParams
+
+from benchmarks import common, loads, modelled
+from benchmarks.gpu_check.models import save_config, save_drafter
+from tests.cuda.engines import UNCOMPILED
+
+
+def regenerate(front):
+    """A client's button: send a request, and abort the one before."""
+    rng, params = random.Random(0), SamplingParams(max_tokens=2000, detokenize=False)
+    for turn in range(20):
+        front.add_request(str(turn), {"type": "token", "prompt_token_ids": [5]}, params)
+        front.abort_request([str(turn - 1)])
+        until = time.perf_counter() + rng.uniform(0.1, 0.15)
+        while time.perf_counter() < until and front.has_unfinished_requests():
+            front.step()
+    front.abort_request([str(turn)])
+
+
+if __name__ == "__main__":
+    folder = Path(sys.argv[1])
+    config = save_config("Qwen3-0.6B", folder / "model", tiny=True)
+    drafter = save_drafter("eagle3", config, folder / "drafter")
+    drafter["num_speculative_tokens_per_batch_size"] = [(1, 2, 3), (3, 4, 1)]
+    llm = LLM(
+        str(folder / "model"),
+        load_format="dummy",
+        skip_tokenizer_init=True,
+        max_num_seqs=4,
+        max_model_len=4096,
+        speculative_config=drafter,
+        worker_extension_cls=modelled.CONTROLS,
+        hf_overrides={"vocab_size": 1024},
+        **UNCOMPILED | {"kv_cache_memory_bytes": 1 << 26},
+    )
+    common.rpc(llm, "start_charging", 1)
+    regenerate(llm.llm_engine)
+    run = loads.offer(llm, loads.Traffic(rate=20, count=12), host=1, seed=0)
+    results = {"run": run, "stats": common.rpc(llm, "zero_stats")}
+    (folder / "results.json").write_text(json.dumps(results))

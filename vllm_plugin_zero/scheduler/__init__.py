@@ -1,0 +1,1 @@
+"""The engine's process: which requests burst in each step, and for how long."""

@@ -1,0 +1,138 @@
+"""Keeps vLLM's statistics right under bursts, and adds the plugin's own."""
+
+import math
+from typing import Any
+
+from vllm import envs
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.metrics.perf import PerfStats
+from vllm.v1.metrics.stats import SchedulerStats
+from vllm.v1.outputs import ModelRunnerOutput
+
+from vllm_plugin_zero.engine.messages import STATS_KEY, BurstOutput, StepPlan, get_plan
+from vllm_plugin_zero.engine.work import Row, step_work
+from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
+from vllm_plugin_zero.log import logger
+
+# A GPU prefills about this many tokens in the time of a round.
+_TOKENS_IN_A_ROUND = 256
+
+
+class StepReporter:
+    """Gathers one step's figures, and then amends the statistics made for it."""
+
+    def __init__(self, scheduler: Scheduler, blocker: str | None) -> None:
+        self._scheduler = scheduler
+        self._logged = {blocker}  # Start-up has already logged the blocker.
+        self._counts: dict[str, Any] = {}
+        # Drafted, accepted and verified tokens of the passes that vLLM does not see.
+        self._verifications: list[tuple[int, int, int]] = []
+        self._work: PerfStats | None = None
+        self._replaces_work = False
+        # The device's work since the last burst, in rounds. Infinite if the engine has
+        # had no running request meanwhile, so that such a pause counts as no wait.
+        self._stock_rounds = math.inf
+
+    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+        """Call this before the step is settled."""
+        plan, bursts = get_plan(step), isinstance(output, BurstOutput)
+        if plan.followers or (step.num_scheduled_tokens and not bursts):
+            declined = "declined by worker" if plan.replaces_step else None
+            self._stock_step(step, output, plan.fallback or declined)
+        if bursts:
+            self._observe_drafts(step, output)
+            # A burst that was queued past every request's end is empty.
+            if any(output.gained):
+                self._burst(plan, output)
+            self._stock_rounds = 0
+
+    def amend(self, stats: SchedulerStats | None) -> SchedulerStats | None:
+        if stats is not None:
+            for counts in self._verifications:
+                stats.spec_decoding_stats = self._scheduler.make_spec_decoding_stats(
+                    stats.spec_decoding_stats, *counts
+                )
+            if (work := self._work) is not None:
+                if stats.perf_stats is not None and not self._replaces_work:
+                    work.num_flops_per_gpu += stats.perf_stats.num_flops_per_gpu
+                    work.num_read_bytes_per_gpu += stats.perf_stats.num_read_bytes_per_gpu
+                    work.num_write_bytes_per_gpu += (
+                        stats.perf_stats.num_write_bytes_per_gpu
+                    )
+                stats.perf_stats = work
+            # Only the Python front end knows to take the counts out again.
+            if self._counts and not envs.VLLM_USE_RUST_FRONTEND:
+                carried = stats.kv_connector_stats or {}
+                stats.kv_connector_stats = carried | {STATS_KEY: self._counts}
+        self._counts, self._verifications, self._work = {}, [], None
+        return stats
+
+    def _stock_step(
+        self, step: SchedulerOutput, output: ModelRunnerOutput, fallback: str | None
+    ) -> None:
+        tokens = sum(map(len, output.sampled_token_ids or ()))
+        self._counts = {"tokens": {"stock": tokens - sum(getattr(output, "gained", ()))}}
+        rounds = max(step.total_num_scheduled_tokens / _TOKENS_IN_A_ROUND, 1)
+        self._stock_rounds += rounds if step.scheduled_cached_reqs.req_ids else math.inf
+        if fallback is None:
+            return
+        self._counts["fallbacks"] = {fallback: 1}
+        if fallback not in self._logged:
+            self._logged.add(fallback)
+            logger.info(
+                "vllm-plugin-zero: a decode step was no burst (%s). Further ones are "
+                "only counted, in vllm:zero_fallbacks_total.",
+                fallback,
+            )
+
+    def _burst(self, plan: StepPlan, output: BurstOutput) -> None:
+        scheduler, timing = self._scheduler, output.timing
+        explained = self._stock_rounds * timing.busy / output.rounds_run
+        self._counts |= {
+            "bursts": 1,
+            "tokens": self._counts.get("tokens", {}) | {"burst": sum(output.gained)},
+            "burst_limits": {plan.limit: 1},
+            "rounds": output.rounds_run,
+            "device_seconds": timing.busy,
+            "host_wait_seconds": max(0.0, timing.waited - explained),
+        }
+        if scheduler.perf_metrics and scheduler.perf_metrics.is_enabled():
+            rows = [
+                Row(name, False, request.num_tokens - 1, plan.drafts + 1, rounds, tokens)
+                for name, rounds, tokens in zip(
+                    output.members, output.rounds, output.gained, strict=True
+                )
+                if (request := scheduler.requests.get(name)) is not None
+            ]
+            self._work = step_work(scheduler.perf_metrics, rows)
+            self._replaces_work = plan.replaces_step
+
+    def _observe_drafts(self, step: SchedulerOutput, output: BurstOutput) -> None:
+        """One pass at a time: vLLM asserts that none accepts more than K."""
+        scheduler, level = self._scheduler, self._scheduler.spec_decode_metrics_level
+        if output.log is None or not (scheduler.collect_stats or level != "none"):
+            return
+        counts = output.log[..., [DRAFTED, ACCEPTED, DRAFTED]].tolist()
+        places = {name: index for index, name in enumerate(output.req_ids)}
+        for name, gained, passes in zip(
+            output.members, output.gained, counts, strict=True
+        ):
+            if (request := scheduler.requests.get(name)) is None:
+                continue
+            if get_plan(step).followers and name in step.scheduled_spec_decode_tokens:
+                at = places[name]
+                stock_pass = (
+                    output.num_drafted_tokens_per_req[at],
+                    len(output.sampled_token_ids[at]) - gained - 1,
+                    output.num_verified_tokens_per_req[at],
+                )
+                passes.insert(0, stock_pass)
+            for drafted, accepted, verified in passes:
+                if not drafted:
+                    continue
+                self._verifications.append((drafted, accepted, verified))
+                if request.spec_decode_metrics is not None:
+                    request.spec_decode_metrics.observe(
+                        drafted, accepted, verified, level == "detailed"
+                    )

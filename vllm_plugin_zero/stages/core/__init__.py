@@ -1,0 +1,1 @@
+"""The stages of a plain round, and what all stages build on."""

@@ -1,0 +1,112 @@
+"""What the stages of vLLM's models have in common."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+import torch
+from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
+from vllm.v1.core.sched.output import NewRequestData
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.input_batch import InputBatch
+
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import Stage, Workspace
+from vllm_plugin_zero.stages.reasoning import Reasoning
+
+if TYPE_CHECKING:
+    from vllm_plugin_zero.upstream.runner import BaseRunner as Runner
+else:
+    Runner = "BaseRunner"  # The scheduler reads `fields`, and needs no runner.
+
+
+class Trial(NamedTuple):
+    """A stage's request in the self-check. It decodes greedily, and would get other
+    tokens or logprobs if the stage did nothing."""
+
+    options: Mapping[str, Any] = {}  # Fields of `SamplingParams`.
+    prompt: Sequence[int] = (100, 101, 102)
+    # Tokens before the prompt, whose keys and values are left at zero.
+    skipped: int = 0
+    adapter: LoRARequest | None = None
+    # For a made-up grammar: from the last token, the only one that may follow.
+    next_token: Callable[[int], int] | None = None
+
+    @property
+    def prompt_len(self) -> int:
+        return self.skipped + len(self.prompt)
+
+
+class VllmStage(Stage):
+    # The fields of `SamplingParams` that it serves.
+    fields: ClassVar[tuple[str, ...]] = ()
+    # Optional stages that must run whenever this one does.
+    needs: tuple[str, ...] = ()
+
+    def __init__(self, runner: Runner, workspace: Workspace) -> None:
+        self.runner, self.workspace = runner, workspace
+        self.queries = workspace.queries
+        self.set_up()
+
+    def set_up(self) -> None:
+        """Add the stage's tables and buffers."""
+
+    @classmethod
+    def applies(cls, runner: Runner) -> bool:
+        """Whether this engine has any use for it."""
+        return True
+
+    @classmethod
+    def blocker(cls, params: SamplingParams) -> str | None:
+        """Why it cannot serve these values of its fields."""
+        return None
+
+    def wanted(self, params: SamplingParams) -> bool:
+        """Whether these values of its fields need this optional stage."""
+        return False
+
+    def asked_by(self, request: NewRequestData) -> bool:
+        return self.wanted(request.sampling_params)
+
+    def admit(self, request: NewRequestData, reasoning: Reasoning) -> Future[Any] | None:
+        """For a request that asks for the stage. It bursts once the future is done."""
+        return None
+
+    def free(self, request_id: str) -> None:
+        """Forget a request, whether or not it was admitted."""
+
+    def start_up(self) -> AbstractContextManager[object]:
+        """The context in which the first rounds are recorded and checked."""
+        return nullcontext()
+
+    def trial(self) -> Trial | None:
+        """Called within `start_up`. None if the other stages' trials cover this one."""
+        return None
+
+    def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
+        """A copy of one of vLLM's per-request values that keeps its address."""
+        return self.queries.add_table(moving.dtype, lambda q: moving.np[q.row], fill)
+
+
+class BatchStage(VllmStage):
+    """A stage that calls code of vLLM's which takes an `InputBatch`."""
+
+    def set_up(self) -> None:
+        self._input_batches: dict[tuple[int, int], InputBatch] = {}
+
+    def plan(self, shape: RoundShape) -> None:
+        self._input_batches[shape[:2]] = InputBatch.make_dummy(
+            shape.batch_size, shape.tokens, self.runner.input_buffers
+        )
+
+    def input_batch(self, shape: RoundShape, rows: torch.Tensor) -> InputBatch:
+        """The round's scoring pass. Only its device tensors follow the requests."""
+        return replace(self._input_batches[shape[:2]], idx_mapping=rows)
+
+    def batch_of(self, request_ids: list[str], guided: bool) -> InputBatch:
+        """For code that reads only who is in the batch, and whether any has a grammar."""
+        batch = next(iter(self._input_batches.values()))
+        return replace(batch, req_ids=request_ids, has_structured_output_reqs=guided)

@@ -1,0 +1,58 @@
+"""Draws each request's next token, after verifying its drafts if it has any."""
+
+import torch
+from vllm.v1.worker.gpu.sample.gumbel import gumbel_sample
+from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sample
+
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.core.base import Trial, VllmStage
+from vllm_plugin_zero.upstream.sampler import verification_options
+
+
+class Sample(VllmStage):
+    name = "sample"
+    fields = ("seed",)
+
+    def set_up(self) -> None:
+        self._ones = torch.ones_like(self.workspace.inputs.seq_lens)
+        if (verifier := self.runner.rejection_sampler) is not None:
+            self._verification = verification_options(verifier, self.fixed)
+
+    def trial(self) -> Trial:
+        return Trial()
+
+    def run(self, state: RoundState) -> None:
+        draw, context = self._verify if state.shape.drafts else self._draw, state.context
+        context.accepted_token_ids, context.accepted_lens = draw(state)
+        context.accepted_seq_ids = state.batch.live_rows
+
+    def _draw(self, state: RoundState) -> tuple[torch.Tensor, torch.Tensor]:
+        sampled = gumbel_sample(
+            state.logits,
+            state.batch.token_rows,
+            self.queries.temperature,
+            self.queries.seeds,
+            self.workspace.inputs.positions[: state.shape.tokens],
+            apply_temperature="temperature" not in state.shape.options,
+            is_drafting=False,
+            use_fp64=self.runner.sampler.use_fp64_gumbel,
+        )
+        return sampled.view(-1, 1), self._ones[: state.shape.batch_size]
+
+    def _verify(self, state: RoundState) -> tuple[torch.Tensor, torch.Tensor]:
+        runner, inputs, batch = self.runner, self.workspace.inputs, state.batch
+        return rejection_sample(
+            state.logits,
+            runner.speculator.draft_logits,
+            batch.candidates,
+            inputs.query_start_loc[: state.shape.batch_size + 1],
+            inputs.positions[: state.shape.tokens],
+            batch.rows,
+            batch.token_rows,
+            batch.token_steps,
+            self.queries.temperature,
+            self.queries.seeds,
+            runner.num_speculative_steps,
+            skip_masked_vocab_blocks=state.logits is not state.raw_logits,
+            **self._verification,
+        )

@@ -1,0 +1,1 @@
+"""Structured output: the stage, and the worker's own matchers."""

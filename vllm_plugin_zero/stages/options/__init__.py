@@ -1,0 +1,1 @@
+"""The stages that serve a request's options, and its further outputs."""

@@ -1,0 +1,90 @@
+"""The logprob and rank of each returned token, and its most likely alternatives."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from vllm import SamplingParams
+
+from vllm_plugin_zero.executor.buffers import Logits
+from vllm_plugin_zero.executor.burst import BurstResult
+from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.core.base import Runner, Trial, VllmStage
+
+# The most alternatives for a token that a round returns; also the OpenAI API's limit.
+MAX_LOGPROBS = 20
+# A token's entry has its own id and its alternatives' ids, as many values, and its rank.
+VALUES, RANK, ENTRY = MAX_LOGPROBS + 1, 2 * MAX_LOGPROBS + 2, 2 * MAX_LOGPROBS + 3
+
+
+class LogprobBuffers(NamedTuple):
+    alternatives: torch.Tensor  # [rows] int32; -1 if the request wants no logprobs.
+    normalisers: torch.Tensor  # [tokens] float32
+    words: torch.Tensor  # [batch, most_tokens, ENTRY] int32
+    floats: torch.Tensor  # The same memory, as float32.
+    most_tokens: int
+    normalise: int  # 0 to report logits.
+
+
+def reported_logits(runner: Runner, state: RoundState) -> Logits:
+    processed = runner.sampler.logprobs_mode.startswith("processed")
+    return Logits.of(state.logits if processed else state.raw_logits)
+
+
+class Logprobs(VllmStage):
+    name, optional = "logprobs", True
+    fields = ("logprobs",)
+
+    @classmethod
+    def blocker(cls, params: SamplingParams) -> str | None:
+        fits = params.logprob_token_ids or 0 <= (params.logprobs or 0) <= MAX_LOGPROBS
+        return None if fits else f"more than {MAX_LOGPROBS} logprobs"
+
+    def set_up(self) -> None:
+        mode, results = self.runner.sampler.logprobs_mode, self.workspace.results
+        if mode.startswith("processed"):
+            self.needs = ("temperature",)
+        words = results.data.new_zeros(len(results.data), results.most_tokens, ENTRY)
+        self.output = words
+        self._buffers = LogprobBuffers(
+            alternatives=self.queries.add_table(torch.int32, _alternatives, fill=-1),
+            normalisers=torch.zeros_like(self.workspace.batch.token_rows).float(),
+            words=words,
+            floats=words.view(torch.float32),
+            most_tokens=results.most_tokens,
+            normalise=int(mode.endswith("logprobs")),
+        )
+
+    def wanted(self, params: SamplingParams) -> bool:
+        return params.logprobs is not None
+
+    def trial(self) -> Trial:
+        return Trial({"logprobs": 1}, prompt=(162, 163))
+
+    def run(self, state: RoundState) -> None:
+        self.workspace.device.kernels(self.name).keep_logprobs(
+            state.shape,
+            state.batch,
+            reported_logits(self.runner, state),
+            state.verdict,
+            self.workspace.results,
+            self._buffers,
+        )
+        state.log_normalisers = self._buffers.normalisers
+
+    def collect(
+        self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
+    ) -> None:
+        assert output is not None
+        entries, columns = result.by_token(output), 1 + max(map(_alternatives, queries))
+        values = entries[:, VALUES : VALUES + columns].view(np.float32)
+        result.logprobs = entries[:, :columns], values, entries[:, RANK]
+
+
+def _alternatives(query: Query) -> int:
+    if Logprobs.name not in query.options:
+        return -1
+    params = query.params
+    return 0 if params.logprob_token_ids else min(params.logprobs, MAX_LOGPROBS)

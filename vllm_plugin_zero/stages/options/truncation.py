@@ -1,0 +1,42 @@
+"""Top-k, then top-p."""
+
+from collections.abc import Sequence
+
+import torch
+from vllm import SamplingParams
+from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+
+from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.stages.core.base import Trial, VllmStage
+
+
+class Truncation(VllmStage):
+    name, optional = "truncation", True
+    fields, needs = ("top_k", "top_p"), ("temperature",)
+
+    def set_up(self) -> None:
+        # vLLM's kernel takes a value for each scored token.
+        token_rows = self.workspace.batch.token_rows
+        self._top_k = self.queries.top_k[token_rows]
+        self._top_p = self.queries.top_p[token_rows]
+
+    def wanted(self, params: SamplingParams) -> bool:
+        return 0 < params.top_k < self.runner.vocab_size or params.top_p < 1
+
+    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+        rows = self.workspace.batch.members[: len(queries)]
+        if shape.drafts:
+            rows = rows[:, None].expand(-1, shape.width).flatten()
+        torch.index_select(self.queries.top_k, 0, rows, out=self._top_k[: len(rows)])
+        torch.index_select(self.queries.top_p, 0, rows, out=self._top_p[: len(rows)])
+
+    def trial(self) -> Trial:
+        return Trial({"temperature": 1, "top_k": 1}, prompt=(131, 132))
+
+    def run(self, state: RoundState) -> None:
+        tokens = state.shape.tokens
+        state.logits = apply_top_k_top_p(
+            state.editable_logits(), self._top_k[:tokens], self._top_p[:tokens]
+        )

@@ -1,0 +1,1 @@
+"""The worker's process: runs the steps that the scheduler has planned."""

@@ -1,0 +1,109 @@
+"""Builds the executor for a runner's loaded model, or says why there can be none."""
+
+import math
+from functools import partial
+
+from vllm.config import VllmConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
+from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
+from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
+from vllm_plugin_zero.engine.eligibility import first_reason
+from vllm_plugin_zero.engine.switches import engine_switches
+from vllm_plugin_zero.executor import (
+    QueryManager,
+    ZeroOverheadExecutor,
+    ZeroOverheadSpecContext,
+)
+from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Results
+from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.recordings import Recordings
+from vllm_plugin_zero.executor.stage import Workspace
+from vllm_plugin_zero.stages.core.attention import attention_blocker
+from vllm_plugin_zero.stages.drafters.registry import drafter_class
+from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
+
+# The logits processors that a stage serves.
+_SERVED = LogitBiasState, PenaltiesState, BadWordsState
+
+
+def model_blocker(runner: GPUModelRunner) -> str | None:
+    checks = {
+        "model with its own step logic": (
+            type(runner.model_state) not in (DefaultModelState, MambaHybridModelState)
+            or type(runner.sampler) is not Sampler
+        ),
+        "custom logits processors": any(
+            type(processor) not in _SERVED
+            for processor in runner.sampler.logits_processors
+        ),
+        "pruned video tokens": getattr(runner.model_state, "mm_pruner", None),
+    }
+    groups = [*runner.attn_groups, *getattr(runner.speculator, "attn_groups", ())]
+    return first_reason(checks) or attention_blocker(groups)
+
+
+def make_executor(
+    runner: GPUModelRunner, device: Device
+) -> tuple[Pipeline, ZeroOverheadExecutor]:
+    config = runner.vllm_config
+    switches = engine_switches(config)
+    sizes = recorded_sizes(config, device.records_on_demand)
+    largest = max(map(max, sizes.values()))
+    workspace = _workspace(runner, device, largest, switches.max_rounds)
+    drafter = None
+    if name := drafter_class(config):
+        drafter = resolve_obj_by_qualname(name)(runner, workspace)
+    pipeline = Pipeline(runner, workspace, drafter)
+    recorded = not config.model_config.enforce_eager
+    recordings = Recordings(
+        pipeline.round, sizes, partial(supersets, config), COMMON_OPTIONS, recorded
+    )
+    parts = math.ceil(runner.max_num_reqs / min(map(max, sizes.values())))
+    in_flight = parts * config.max_concurrent_batches
+    return pipeline, ZeroOverheadExecutor(
+        pipeline.round, recordings, in_flight, not switches.no_thread
+    )
+
+
+def guided_burst_seconds(config: VllmConfig) -> float:
+    """How long a worker lets a burst with a grammar run, whatever was planned."""
+    # Ranks would end at different rounds, and a hybrid model's states are cached by
+    # the planned position.
+    if config.parallel_config.world_size > 1 or config.model_config.is_hybrid:
+        return math.inf
+    return engine_switches(config).burst_ms / 1e3 or math.inf
+
+
+def _workspace(
+    runner: GPUModelRunner, device: Device, batch_size: int, rounds: int
+) -> Workspace:
+    states, width = runner.req_states, runner.num_speculative_steps + 1
+    token_counts = runner.sampler.penalties_state.output_bin_counts
+    return Workspace(
+        device=device,
+        queries=QueryManager(runner.max_num_reqs, runner.vocab_size, device),
+        context=ZeroOverheadSpecContext(states.draft_tokens),
+        requests=RequestTensors(
+            num_computed=states.num_computed_tokens.gpu,
+            total_len=states.total_len.gpu,
+            last_sampled=states.last_sampled_tokens,
+            token_ids=states.all_token_ids.gpu,
+            draft_tokens=states.draft_tokens,
+            token_counts=token_counts,
+            max_model_len=states.all_token_ids.gpu.stride(0),
+            num_drafts=states.draft_tokens.shape[1],
+            vocab_size=token_counts.stride(0),
+        ),
+        inputs=ModelInputs(
+            *(getattr(runner.input_buffers, name) for name in ModelInputs._fields)
+        ),
+        batch=Batch.allocate(batch_size, width, device.torch_device),
+        results=Results.allocate(batch_size, rounds, width, device.torch_device),
+    )

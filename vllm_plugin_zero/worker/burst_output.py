@@ -1,0 +1,62 @@
+"""A burst's results, in the form in which vLLM takes a step's."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists
+
+from vllm_plugin_zero.engine.messages import BurstOutput
+from vllm_plugin_zero.executor.burst import Burst, BurstResult
+
+
+@dataclass
+class PendingBurstOutput(AsyncModelRunnerOutput):
+    request_ids: list[str]
+    burst: Burst
+    experts: Any = None  # vLLM's `PendingAuxOutput`, if it awaits routed experts.
+    transfers: KVConnectorOutput | None = None
+    # Adds the KV transfers that end while the burst runs.
+    take_transfers: Callable[[BurstOutput], None] | None = None
+
+    def get_output(self) -> BurstOutput:
+        result = self.burst.result()
+        output = BurstOutput(
+            req_ids=self.request_ids,
+            sampled_token_ids=[update.tokens for update in result.updates],
+            sampling_masks=result.sampling_masks,
+            kv_connector_output=self.transfers,
+            members=self.request_ids,
+            gained=[len(update.tokens) for update in result.updates],
+            rounds=[update.rounds for update in result.updates],
+            rounds_run=result.rounds,
+            timing=result.timing,
+            log=result.log,
+        )
+        if result.logprobs is not None:
+            output.logprobs = LogprobsLists(*result.logprobs, result.starts())
+        if self.experts is None:
+            output.routed_experts = result.routed_experts
+        else:
+            output.aux_output_connector_output = self._hand_over_experts(result)
+        if self.take_transfers is not None:
+            self.take_transfers(output)
+        return output
+
+    def get_kv_connector_output(self) -> KVConnectorOutput | None:
+        return self.transfers
+
+    def _hand_over_experts(self, result: BurstResult) -> Any:
+        """As one step in which each request had one more token, which was rejected.
+
+        vLLM wants a row from every request, and only after a rejection does it accept
+        that the next step's first position is an upper bound.
+        """
+        assert result.routed_experts is not None
+        pending, starts = self.experts, np.array(result.starts())
+        pending.routed_experts = np.insert(result.routed_experts, starts[1:], 0, axis=0)
+        pending.query_start_loc = starts + np.arange(len(starts))
+        pending.num_sampled = np.diff(starts)
+        pending.num_rejected = np.ones_like(pending.num_sampled)
+        return pending.process_output()

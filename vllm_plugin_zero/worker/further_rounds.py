@@ -1,0 +1,107 @@
+"""Appends the results of the rounds that follow a stock step to that step's output."""
+
+from collections.abc import Iterable, Sequence
+from itertools import accumulate, chain, pairwise
+
+import numpy as np
+from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput, SamplingMaskLists
+
+from vllm_plugin_zero.engine.messages import BurstOutput
+from vllm_plugin_zero.executor.burst import Burst, BurstResult
+from vllm_plugin_zero.executor.timeline import BurstTiming
+from vllm_plugin_zero.worker.notes import converted
+
+
+def append_rounds(
+    members: Sequence[str], bursts: Sequence[Burst], stock: ModelRunnerOutput
+) -> BurstOutput:
+    """`bursts` are the parts in which `members` ran, in their order."""
+    results = [burst.result() for burst in bursts]
+    updates = [update for result in results for update in result.updates]
+    output = converted(stock, BurstOutput)
+    output.members = members
+    output.gained = [len(update.tokens) for update in updates]
+    output.rounds = [update.rounds for update in updates]
+    output.rounds_run = max(result.rounds for result in results)
+    busy = sum(result.timing.busy for result in results)
+    output.timing = BurstTiming(busy, results[0].timing.waited)
+    if logs := [result.log for result in results if result.log is not None]:
+        # On the CPU a part ends once its own requests have.
+        missing = [
+            [(0, 0), (0, output.rounds_run - log.shape[1]), (0, 0)] for log in logs
+        ]
+        output.log = np.concatenate([*map(np.pad, logs, missing)])
+
+    index_of = {name: index for index, name in enumerate(stock.req_ids)}
+    places = [index_of[name] for name in members]
+    if any(result.logprobs is not None for result in results):
+        output.logprobs = _logprobs(stock, results, places)
+    if stock.sampling_masks is not None:
+        output.sampling_masks = _sampling_masks(stock, results, places)
+    for place, update in zip(places, updates, strict=True):
+        output.sampled_token_ids[place] += update.tokens
+    return output
+
+
+def _order(
+    stock: ModelRunnerOutput,
+    stock_starts: Sequence[int] | None,
+    stock_rows: int,
+    parts: Iterable[tuple[BurstResult, bool]],
+    places: Sequence[int],
+) -> tuple[list[int], list[int]]:
+    """For a table with a row for each token, the stock step's above the bursts'.
+
+    Returns its rows in the order of the requests, and where each request's rows begin.
+    Each of `parts` says whether that burst has rows in the table.
+    """
+    starts = stock_starts or range(len(stock.req_ids))
+    rows = [
+        [*range(start, start + len(tokens))]
+        for start, tokens in zip(starts, stock.sampled_token_ids, strict=False)
+    ]
+    members, end = iter(places), stock_rows
+    for result, has_rows in parts:
+        for update, place in zip(result.updates, members, strict=False):
+            start, end = end, end + has_rows * len(update.tokens)
+            rows[place] += range(start, end)
+    return [*chain(*rows)], [*accumulate(map(len, rows), initial=0)]
+
+
+def _logprobs(
+    stock: ModelRunnerOutput, results: Sequence[BurstResult], places: Sequence[int]
+) -> LogprobsLists:
+    *own, own_starts = stock.logprobs
+    parts = [(result, result.logprobs is not None) for result in results]
+    order, starts = _order(stock, own_starts, len(own[0]), parts, places)
+    ids, values, ranks = zip(
+        own, *filter(None, (r.logprobs for r in results)), strict=True
+    )
+    # A row is as wide as the widest request's, and the front end ignores the rest.
+    width = max(table.shape[1] for table in ids)
+
+    def joined(tables: Sequence[np.ndarray]) -> np.ndarray:
+        padded = [np.pad(t, [(0, 0), (0, width - t.shape[1])]) for t in tables]
+        return np.concatenate(padded)[order]
+
+    return LogprobsLists(
+        joined(ids), joined(values), np.concatenate(ranks)[order], starts
+    )
+
+
+def _sampling_masks(
+    stock: ModelRunnerOutput, results: Sequence[BurstResult], places: Sequence[int]
+) -> SamplingMaskLists:
+    own = stock.sampling_masks
+    tables = [own, *(result.sampling_masks for result in results)]
+    masks = [
+        table.token_ids[start:end]
+        for table in tables
+        for start, end in pairwise(table.offsets.tolist())
+    ]
+    parts = [(result, True) for result in results]
+    own_starts, own_rows = own.cu_num_generated_tokens, len(own.offsets) - 1
+    order, starts = _order(stock, own_starts, own_rows, parts, places)
+    ordered = [masks[row] for row in order]
+    offsets = np.cumsum([0, *map(len, ordered)])
+    return SamplingMaskLists(np.concatenate(ordered), offsets, starts)

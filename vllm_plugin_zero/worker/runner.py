@@ -1,0 +1,330 @@
+"""vLLM's model runner, which hands planned decode steps to the executor."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import partial
+from importlib.metadata import version
+from typing import Any
+
+import numpy as np
+import torch
+from vllm.config import VllmConfig
+from vllm.distributed.parallel_state import is_global_first_rank
+from vllm.utils.math_utils import cdiv
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.outputs import DraftTokenIds
+
+from vllm_plugin_zero.engine.eligibility import config_blocker
+from vllm_plugin_zero.engine.messages import Notes, StepPlan, get_plan
+from vllm_plugin_zero.engine.switches import engine_switches
+from vllm_plugin_zero.executor import SpecStepKind, ZeroOverheadExecutor
+from vllm_plugin_zero.executor.burst import Burst
+from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.stats import Stats
+from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.pipeline import Pipeline
+from vllm_plugin_zero.stages.reasoning import Reasoning
+from vllm_plugin_zero.stop_sequences import stop_sequences
+from vllm_plugin_zero.upstream.runner import BaseRunner
+from vllm_plugin_zero.worker.adapter_loading import load_adapters
+from vllm_plugin_zero.worker.assembly import (
+    guided_burst_seconds,
+    make_executor,
+    model_blocker,
+)
+from vllm_plugin_zero.worker.burst_output import PendingBurstOutput
+from vllm_plugin_zero.worker.further_rounds import append_rounds
+from vllm_plugin_zero.worker.notes import AmendedOutput, with_notes
+from vllm_plugin_zero.worker.preparations import Preparations
+from vllm_plugin_zero.worker.ranks import TensorParallelRanks
+from vllm_plugin_zero.worker.self_check.check import self_check
+from vllm_plugin_zero.worker.turns import Turns
+from vllm_plugin_zero.worker.weights import WeightWatch
+
+# How long a step that has nothing else to do waits for a grammar to compile.
+_PATIENCE_SECONDS = 0.01
+
+
+class ZeroModelRunner(BaseRunner):
+    pipeline: Pipeline  # Whenever there is an executor.
+
+    def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
+        super().__init__(vllm_config, zero_device.torch_device)
+        self.zero_device = zero_device
+        self.switches = engine_switches(vllm_config)
+        self.executor: ZeroOverheadExecutor | None = None
+        self.blocker: str | None = None  # Why there is no executor, if one was wanted.
+        self.stats = Stats()
+        self._weights: WeightWatch | None = None
+        self._pending: PendingBurstOutput | None = None
+        self._preparations = Preparations()
+        self._turns = Turns(vllm_config.max_concurrent_batches)
+        # The stock step that awaits `sample_tokens`, and when it was launched.
+        self._unsampled = SchedulerOutput.make_empty(), 0.0
+        # For the current step's notes.
+        self._declined: dict[str, str] = {}
+        self._failed: dict[str, str] = {}
+        # The requests whose adapter could not be loaded, until they are removed.
+        self._without_adapter: dict[str, str] = {}
+        # The last burst's requests and draft count, until vLLM has been told of them.
+        self._drafted: tuple[list[str], int] | None = None
+
+    @torch.inference_mode()
+    def start_executor(self, device_blocker: str | None = None) -> None:
+        """Record the rounds and check them, or find out why not. Needs the KV cache."""
+        if not self.switches.overhead or self.executor or self.blocker:
+            return
+        self.blocker = (
+            config_blocker(self.vllm_config) or device_blocker or model_blocker(self)
+        )
+        if self.blocker is not None:
+            return
+        ranks, failure = TensorParallelRanks(), "recording failed"
+        try:
+            self.pipeline, self.executor = make_executor(self, self.zero_device)
+            with self.pipeline.start_up():
+                self.executor.recordings.warm_up(ranks)
+                self._weights = WeightWatch(self.recorded_modules)
+                failure = "self-check failed"
+                self_check(self, self.pipeline.trials(), ranks)
+            self.executor.reset()
+            self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
+        except Exception as error:
+            logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
+            self.blocker = failure
+            self._stop_executor()
+
+    def finish_bursts(self) -> None:
+        """Wait until nothing in flight reads the device's memory."""
+        if self.executor is not None:
+            self.executor.drain()
+
+    def _stop_executor(self) -> None:
+        if self.executor is not None:
+            self.executor.shutdown()
+        if self._weights is not None:
+            self._weights.close()
+        self.executor = self._weights = self._drafted = None
+        with suppress(AttributeError):
+            del self.pipeline  # Frees its buffers.
+
+    def finish_start_up(self) -> None:
+        """Forget the warm-up's steps, and say what is active."""
+        self.stats = self.executor.stats if self.executor else Stats()
+        if is_global_first_rank():
+            log = logger.warning if self.blocker else logger.info
+            name = f"vllm-plugin-zero {version('vllm-plugin-zero')}"
+            log("%s on %s: %s", name, self.device.type, self._describe())
+
+    def _describe(self) -> str:
+        if self.executor is None:
+            return f"stock steps only ({self.blocker or 'VLLM_ZERO_OVERHEAD is off'})"
+        switches = self.switches
+        budget = f" within {switches.burst_ms:g} ms" if switches.burst_ms else ""
+        kind = "unrecorded" if self.model_config.enforce_eager else "recorded"
+        if self.speculative_config is not None:
+            budget += f", drafting by {self.speculative_config.method}"
+        thread = "off" if switches.no_thread else "on"
+        return (
+            f"bursts of up to {switches.max_rounds} {kind} rounds{budget}, "
+            f"helper thread {thread}"
+        )
+
+    def add_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().add_requests(scheduler_output)
+        awaited = get_plan(scheduler_output).reasoning
+        for request in scheduler_output.scheduled_new_reqs:
+            futures = []
+            if self.executor is not None:
+                self.executor.queries.admit([self._as_query(request)])
+                reasoning = awaited.get(request.req_id, Reasoning())
+                futures = self.pipeline.admit(request, reasoning)
+            if request.req_id in awaited:
+                self._preparations.add(request.req_id, futures)
+
+    def update_requests(self, scheduler_output: SchedulerOutput) -> None:
+        super().update_requests(scheduler_output)
+        if self.lora_config is not None:
+            self._without_adapter |= load_adapters(self, scheduler_output)
+            self._failed = {
+                request_id: cause
+                for request_id, cause in self._without_adapter.items()
+                if request_id in scheduler_output.num_scheduled_tokens
+            }
+
+    def remove_request(self, request_id: str) -> bool:
+        self._preparations.discard(request_id)
+        self._without_adapter.pop(request_id, None)
+        if self.executor is not None:
+            self.executor.queries.free(request_id)
+            self.pipeline.free(request_id)
+        return super().remove_request(request_id)
+
+    def _as_query(self, request: NewRequestData) -> Query:
+        row = self.req_states.req_id_to_index[request.req_id]
+        params, states = request.sampling_params, self.sampler.sampling_states
+        stop_ids = [params.eos_token_id, *params.stop_token_ids_set]
+        return Query(
+            request_id=request.req_id,
+            row=row,
+            prompt_len=request.prompt_len,
+            length_limit=min(request.prompt_len + params.max_tokens, self.max_model_len),
+            stop_ids=[t for t in stop_ids if t is not None and 0 <= t < self.vocab_size],
+            stop_sequences=stop_sequences(params.extra_args),
+            temperature=params.temperature,
+            top_k=params.top_k if 0 < params.top_k < self.vocab_size else 0,
+            top_p=params.top_p,
+            seed=int(states.seeds.np[row]),  # vLLM draws one if the user gave none.
+            min_tokens=params.min_tokens,
+            options=self.pipeline.options(request),
+            params=params,
+        )
+
+    @torch.inference_mode()
+    def execute_model(
+        self, scheduler_output: SchedulerOutput, *args: Any, **kwargs: Any
+    ) -> Any:
+        plan = get_plan(scheduler_output)
+        self._turns.begin(scheduler_output)
+        # Before the fence, so that on a CPU this overlaps the burst that is running.
+        self._drop_stale_graphs()
+        self._fence()
+        if self.executor is not None and plan.replaces_step:
+            self._pending = self._burst(scheduler_output, plan)
+            return None
+        self._report_drafts()
+        output = super().execute_model(scheduler_output, *args, **kwargs)
+        if kwargs.get("dummy_run"):
+            return output
+        if not scheduler_output.num_scheduled_tokens:
+            return self._with_notes(output, _PATIENCE_SECONDS)
+        self._count_stock_step(self.blocker or plan.fallback)
+        self._unsampled = scheduler_output, time.perf_counter()
+        return output
+
+    def _fence(self) -> None:
+        start = time.perf_counter()
+        self.zero_device.fence()
+        self._turns.skip(time.perf_counter() - start)
+
+    def _launch(self, request_ids: Sequence[str], plan: StepPlan) -> Burst:
+        assert self.executor is not None
+        burst = self.executor.launch(request_ids, plan.rounds, plan.drafts)
+        if burst.shape in self.executor.recordings.failed:
+            self._declined |= dict.fromkeys(request_ids, "recording failed")
+        return burst
+
+    def follow_with_rounds(self, output: Any, plan: StepPlan) -> AmendedOutput:
+        """Followers beyond the largest recording run in parts of equal size."""
+        assert self.executor is not None
+        members, bursts = plan.followers, []
+        parts = cdiv(len(members), self.executor.recordings.largest(plan.drafts))
+        for start in range(0, len(members), size := cdiv(len(members), parts)):
+            self._fence()
+            bursts.append(self._launch(members[start : start + size], plan))
+        return AmendedOutput(output, partial(append_rounds, members, bursts))
+
+    def _burst(self, step: SchedulerOutput, plan: StepPlan) -> PendingBurstOutput:
+        if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
+            self._report_drafts()  # Some may not be in this burst.
+        self.apply_schedule(step)
+        self.kv_connector.pre_forward(step)
+        request_ids = list(step.num_scheduled_tokens)
+        burst = self._launch(request_ids, plan)
+        if self.speculator is not None:
+            self._drafted = request_ids, plan.drafts
+        pending = PendingBurstOutput(request_ids, burst)
+        if self.aux_output_connector is not None:
+            pending.experts = self.await_routed_experts(step)
+        if step.kv_connector_metadata is not None:
+            self._fence()  # A connector orders its copies after what is launched now.
+            self.kv_connector.finish_forward()
+            pending.take_transfers = self.kv_connector.transfer_results_taker()
+            pending.transfers = self.kv_connector.post_forward(step.finished_req_ids)
+        return pending
+
+    def _with_notes(self, output: Any, patience: float = 0) -> Any:
+        finished = self._preparations.take_finished(patience)
+        declined = {
+            name: "grammar failed in worker" for name, ok in finished.items() if not ok
+        }
+        turn = self._turns.end()
+        seconds = max(turn.launched - turn.began, 1e-9) if self.executor else 0.0
+        notes = Notes([*finished], self._declined | declined, self._failed, seconds)
+        self._declined, self._failed = {}, {}
+        return (
+            with_notes(output, notes, turn.note_ready) if self.is_last_pp_rank else output
+        )
+
+    def take_draft_token_ids(self) -> DraftTokenIds | None:
+        self._report_drafts()
+        return super().take_draft_token_ids()
+
+    @torch.inference_mode()
+    def _report_drafts(self) -> None:
+        """The scheduler needs their number, and for a stock step's masks their ids."""
+        if self._drafted is None or self.executor is None:
+            return
+        (request_ids, count), self._drafted = self._drafted, None
+        states, queries = self.req_states, self.executor.queries
+        request_ids = [name for name in request_ids if name in states.req_id_to_index]
+        options = frozenset[str]().union(*(queries[r].query.options for r in request_ids))
+        guided = self.pipeline.is_guided(options)
+        drafts = states.draft_tokens[:, :count]
+        if guided:
+            self.zero_device.fence()
+            rows = np.array([states.req_id_to_index[name] for name in request_ids])
+            drafts = drafts[queries.send(rows)]
+        assert self.pipeline.drafter is not None
+        batch = self.pipeline.drafter.batch_of(request_ids, guided)
+        self.draft_tokens_handler.set_draft_tokens(batch, drafts)
+
+    @torch.inference_mode()
+    def sample_tokens(self, grammar_output: Any) -> Any:
+        if self._pending is not None:
+            pending, self._pending = self._pending, None
+            return self._with_notes(pending)
+        if (state := self.execute_model_state) is None:
+            return super().sample_tokens(grammar_output)
+        step, launched = self._unsampled
+        if step.pending_structured_output_tokens:
+            self._turns.skip_wait_for_output(launched)
+        output = super().sample_tokens(grammar_output)
+        if self.executor and self.pipeline.drafter:
+            # The next round verifies these drafts, and must know which are filler.
+            rows = state.input_batch.idx_mapping
+            self.pipeline.drafter.publish(rows, state.num_spec_tokens_to_schedule)
+        if (plan := get_plan(step)).followers:
+            output = self.follow_with_rounds(output, plan)
+        return self._with_notes(output)
+
+    def pool(self) -> Any:
+        return self._with_notes(super().pool())
+
+    def _count_stock_step(self, reason: str | None) -> None:
+        prefill = self.execute_model_state.input_batch.has_prefill
+        with self.stats.lock:
+            self.stats.stock_steps += 1
+            if prefill:
+                self.stats.step_kinds[SpecStepKind.PREFILL.name] += 1
+            elif reason is not None:
+                self.stats.fallbacks[reason] += 1
+        if self.executor is not None:
+            self.executor.note_stock_step()
+
+    def _drop_stale_graphs(self) -> None:
+        """vLLM's graphs hold the old addresses too."""
+        if self.executor and self._weights and self._weights.moved():
+            logger.warning(
+                "The weights have moved, so all recorded steps are dropped. "
+                "Update weights in place, as with `p.data.copy_(new)`, to keep them."
+            )
+            self.executor.drain()
+            self.executor.recordings.discard()
+            self.release_graphs()
+
+    def shutdown(self) -> None:
+        self._stop_executor()
+        super().shutdown()

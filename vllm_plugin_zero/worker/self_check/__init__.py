@@ -1,0 +1,1 @@
+"""Compares rounds with stock steps at start-up, on made-up requests."""

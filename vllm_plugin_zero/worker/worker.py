@@ -1,0 +1,52 @@
+"""What our workers on both devices have in common."""
+
+from collections.abc import Callable
+from typing import Any
+
+from vllm.v1.worker.worker_base import WorkerWrapperBase
+
+from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.upstream.runner import BaseWorker
+from vllm_plugin_zero.worker.runner import ZeroModelRunner
+
+# What vLLM asks of a worker as part of a step, or between any two steps.
+_PART_OF_STEPS = {
+    *("sample_tokens", "take_draft_token_ids"),
+    *("next_kv_transfer_poll_time", "poll_kv_transfers"),
+}
+
+
+def _after_bursts(
+    original: Callable[..., Any], self: WorkerWrapperBase, attr: str
+) -> Any:
+    """Each call from the engine looks the worker's method up here, as does a function
+    given to `collective_rpc`. Any of them might change memory that a burst reads."""
+    if attr not in _PART_OF_STEPS:
+        runner = getattr(vars(self).get("worker"), "model_runner", None)
+        if isinstance(runner, ZeroModelRunner):
+            runner.finish_bursts()
+    return original(self, attr)
+
+
+class ZeroWorker(BaseWorker):
+    model_runner: ZeroModelRunner
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        reason = "let bursts finish before any call other than a step"
+        apply_hijack(
+            WorkerWrapperBase, "__getattr__", _after_bursts, mode="wrap", reason=reason
+        )
+
+    def zero_stats(self) -> dict[str, Any]:
+        """This worker's counters, for `collective_rpc("zero_stats")`."""
+        return self.model_runner.stats.to_dict()
+
+    def zero_device_times(self) -> dict[str, int]:
+        """For benchmarks: the time in bursts, and between bursts that follow on."""
+        if (executor := self.model_runner.executor) is None:
+            return {}
+        return {
+            "busy_microseconds": round(1e6 * executor.busy_seconds),
+            "idle_microseconds": round(1e6 * executor.idle_seconds),
+        }
