@@ -12,17 +12,13 @@ import numpy as np
 from vllm_plugin_zero.cli.engine_process import EngineProcess
 from vllm_plugin_zero.cli.harness import take_turns
 
-PROMPT_LEN, SHORTEST, LONGEST, STOP = 32, 8, 56, 2
+PROMPT_LEN, SHORTEST, LONGEST = 32, 8, 56
 
 
 def serve_arrivals(
-    llm: Any, rate: float, count: int, seed: int, sampling: dict[str, Any], scripted: bool
+    llm: Any, rate: float, count: int, seed: int, sampling: dict[str, Any]
 ) -> dict[str, Any]:
-    """For `EngineProcess.call`. The same seed gives the same traffic.
-
-    The mock GPU's `scripted` model ends each answer with a stop token that the engine
-    cannot foresee. Otherwise `max_tokens` ends it.
-    """
+    """For `EngineProcess.call`. The same seed gives the same traffic."""
     from vllm import SamplingParams
     from vllm.sampling_params import RequestOutputKind
 
@@ -35,9 +31,8 @@ def serve_arrivals(
     while coming or engine.has_unfinished_requests():
         while coming and coming[0][1] <= time.perf_counter():
             length = rng.randint(SHORTEST, LONGEST)
-            end = {"max_tokens": 512, "stop_token_ids": [STOP]} if scripted else {}
             params = SamplingParams(
-                **{"max_tokens": length, "ignore_eos": True} | end | sampling,
+                **{"max_tokens": length, "ignore_eos": True} | sampling,
                 output_kind=RequestOutputKind.DELTA,
             )
             prompt = {"type": "token", "prompt_token_ids": [length] * PROMPT_LEN}
@@ -60,13 +55,17 @@ def pooled(runs: list[dict[str, Any]]) -> dict[str, float]:
 
 
 def compare(
-    engines: list[EngineProcess], rate: float, count: int, turns: int, *options: Any
+    engines: list[EngineProcess],
+    rate: float,
+    count: int,
+    turns: int,
+    sampling: dict[str, Any],
 ) -> dict[str, dict[str, float]]:
     """Each engine's figures over `turns` short spells."""
 
     def spell(engine: EngineProcess, turn: int) -> dict[str, Any]:
         size = count // turns if turn else min(count, 10)
-        return engine.call(serve_arrivals, rate, size, turn, *options)
+        return engine.call(serve_arrivals, rate, size, turn, sampling)
 
     runs = take_turns({e.mode.name: partial(spell, e) for e in engines}, turns)
     return {name: pooled(spells) for name, spells in runs.items()}

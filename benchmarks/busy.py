@@ -1,4 +1,4 @@
-"""Loads in which requests come and go all the time."""
+"""A load in which requests come and go all the time."""
 
 import gc
 import random
@@ -8,28 +8,22 @@ from operator import truediv
 from statistics import median
 from typing import Any
 
-from benchmarks.arrivals import STOP
 from vllm_plugin_zero.cli.engine_process import EngineProcess
 from vllm_plugin_zero.cli.harness import take_turns
 
 SHORTEST, LONGEST = 32, 288
 
 
-def _request(rng: random.Random, prompt_len: int, scripted: bool) -> tuple[Any, Any]:
-    """The mock GPU's `scripted` model stops after as many tokens as a prompt's first id
-    says, which the engine cannot foresee. Otherwise `max_tokens` ends the answer."""
+def _request(rng: random.Random, prompt_len: int) -> tuple[Any, Any]:
     from vllm import SamplingParams
 
     length = rng.randint(SHORTEST, LONGEST)
-    end = {"max_tokens": 512, "stop_token_ids": [STOP]} if scripted else {}
-    params = SamplingParams(
-        temperature=0, ignore_eos=True, **{"max_tokens": length} | end
-    )
+    params = SamplingParams(temperature=0, ignore_eos=True, max_tokens=length)
     return {"type": "token", "prompt_token_ids": [length] * prompt_len}, params
 
 
 def closed_loop(
-    llm: Any, seed: int, clients: int, count: int, prompt_len: int, scripted: bool
+    llm: Any, seed: int, clients: int, count: int, prompt_len: int
 ) -> dict[str, float]:
     """Each client sends its next request when its last has ended, `count` in all.
 
@@ -45,7 +39,7 @@ def closed_loop(
     tokens = 0
 
     def send() -> None:
-        prompt, params = _request(rng, prompt_len, scripted)
+        prompt, params = _request(rng, prompt_len)
         params.output_kind = RequestOutputKind.DELTA
         sent[name := str(time.time_ns())] = time.perf_counter()
         front.add_request(name, prompt, params)
@@ -62,38 +56,21 @@ def closed_loop(
                 if len(sent) in (2 * clients, count):
                     marks.append((tokens, time.perf_counter()))
     (before, start), (after, end) = marks
-    figures = {
+    return {
         "tokens_per_second": (after - before) / (end - start),
         "first_token_ms": 1e3 * median([*waits.values()][2 * clients :]),
     }
-    return figures | _idle(llm, start, end) if scripted else figures
-
-
-def offline(llm: Any, seed: int, count: int, prompt_len: int) -> dict[str, float]:
-    rng = random.Random(seed)
-    prompts, params = zip(
-        *(_request(rng, prompt_len, True) for _ in range(count)), strict=True
-    )
-    start = time.perf_counter()
-    outputs = llm.generate(list(prompts), list(params), use_tqdm=False)
-    end, tokens = time.perf_counter(), sum(len(o.outputs[0].token_ids) for o in outputs)
-    return {"tokens_per_second": tokens / (end - start)} | _idle(llm, start, end)
-
-
-def _idle(llm: Any, start: float, end: float) -> dict[str, float]:
-    """Asked afterwards, since any call to a worker lets its bursts run out."""
-    return {"idle": llm.collective_rpc("idle_share", args=(start, end))[0]}
 
 
 def compare(
-    engines: list[EngineProcess], repeats: int, load: Any, *options: Any
+    engines: list[EngineProcess], repeats: int, clients: int, count: int
 ) -> dict[str, Any]:
     """Each engine's medians, and the speed-up of "on" over the best of the others."""
 
     def run(engine: EngineProcess, turn: int) -> dict[str, float]:
         if turn:
-            return engine.call(load, turn, *options)
-        return engine.call(closed_loop, 0, 8, 20, 32, False)
+            return engine.call(closed_loop, turn, clients, count, 128)
+        return engine.call(closed_loop, 0, 8, 20, 32)
 
     turns = take_turns({e.mode.name: partial(run, e) for e in engines}, repeats)
     rates = {name: [r["tokens_per_second"] for r in runs] for name, runs in turns.items()}

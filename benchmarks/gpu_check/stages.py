@@ -70,7 +70,7 @@ def first_token(engines: Engines) -> Outcome:
     sampling = DEFAULT_SAMPLING[engines.config(FIRST).model_type]
     loads = {2: 4} if engines.tiny else {40: 200, 150: 600}
     figures = {
-        f"{rate} requests/s": arrivals.compare(pair, rate, count, 2, sampling, False)
+        f"{rate} requests/s": arrivals.compare(pair, rate, count, 2, sampling)
         for rate, count in loads.items()
     }
     lines = [
@@ -85,7 +85,7 @@ def clients(engines: Engines) -> Outcome:
     """A closed loop, in which a request arrives whenever one ends."""
     group = [engines.get(FIRST, mode) for mode in ("off", "deep queue", "on")]
     size, count = (2, 6) if engines.tiny else (64, 320)
-    figures = busy.compare(group, 1, busy.closed_loop, size, count, 128, False)
+    figures = busy.compare(group, 1, size, count)
     line = "{}: {tokens_per_second:.0f} tokens/s, first token {first_token_ms:.1f} ms"
     lines = [line.format(e.mode.name, **figures[e.mode.name]) for e in group]
     best = f"{size} clients: {figures['speedup']:.2f}x stock's best"

@@ -2,9 +2,9 @@ import pytest
 import torch
 import transformers
 
-from tests.scheduler.test_connectors import connector
 from tests.engines import Engine, greedy
 from tests.models import random_prompts, save_model, transformers_greedy
+from tests.scheduler.test_connectors import connector
 
 PROMPTS = random_prompts([3, 21])
 MIXED_WINDOWS = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}

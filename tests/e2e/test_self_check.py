@@ -14,10 +14,10 @@ from tests import faults
 from tests.e2e.test_fallbacks import PROMPTS, assert_runs_stock_steps
 from tests.engines import Engine, greedy
 from tests.forks import CONTEXT
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
-from vllm_plugin_zero.worker.self_check import check as self_check
 from vllm_plugin_zero.stages.pipeline import FINISHING
 from vllm_plugin_zero.worker import runner
+from vllm_plugin_zero.worker.ranks import TensorParallelRanks
+from vllm_plugin_zero.worker.self_check import check as self_check
 
 
 @pytest.mark.parametrize(

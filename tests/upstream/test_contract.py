@@ -5,6 +5,7 @@ import re
 import tomllib
 from contextlib import contextmanager
 from pathlib import Path
+from typing import get_args
 from unittest.mock import patch
 
 import pytest
@@ -42,6 +43,7 @@ class Owner:
         return b
 
     def other(self):
+        self.count += 2
         return 1
 '''
 WRAPPED_CALL = """call(
@@ -76,7 +78,7 @@ def patch_release(folder, module, old, new):
 
 
 def test_it_holds_for_the_installed_release():
-    assert contract.changed("rounds") == contract.changed("cpu") == []
+    assert not any(map(contract.changed, get_args(contract.Part)))
 
 
 def test_each_supported_release_has_each_digest():
@@ -97,7 +99,10 @@ def test_each_entry_names_a_feature_that_can_be_switched_off(stock):
     engine = contract._features(stock.runner.vllm_config).keys()
     stages = {stage.name for stage in STAGES if stage.optional}
     for entry in contract.entries():
-        assert entry.feature in (engine | stages if entry.part == "rounds" else engine)
+        if entry.part != "review":
+            assert entry.feature in (
+                engine | stages if entry.part == "rounds" else engine
+            )
 
 
 @pytest.mark.parametrize(
@@ -112,6 +117,9 @@ def test_each_entry_names_a_feature_that_can_be_switched_off(stock):
         ("Owner.method", "a, b", "a, b, c=0", True),
         ("Owner.method", "b += 1", "    b += 1", True),
         ("Owner.method", "def method", "def renamed", True),
+        ("Owner.count", "return 1", "return 2", False),
+        ("Owner.count", "+= 2", "+= 3", True),
+        ("Owner.count", "self.count", "self.counter", True),
         ("_kernel", "x + 1", "x + 2", True),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_call_waits_for_the_burst_in_flight(engine, adapters, call):
         # On CUDA too, a burst with a grammar is launched by another thread.
         submit(engine, "guided", greedy(30, **structured("json")), first)
         submit(engine, "plain", greedy(30), first)
-        while not engine.scheduler.running or engine.scheduler._preparing:
+        while not engine.scheduler.running or engine.scheduler.planner.preparing:
             front.step()
         with patch.object(executor, "_replay", held_up):
             front.step()
@@ -102,7 +102,8 @@ def test_a_request_that_waits_for_a_slot_leaves_bursts_long(engine, adapters):
         for name, (adapter, _) in zip("ab", adapters, strict=True):
             submit(engine, name, greedy(17), adapter)
         outputs = finish(engine)
-    assert (engine.stats["rounds"], engine.stats["bursts"]) == (32, 4)
+    # Each has 7 rounds after its prefill, then 8, and then its last.
+    assert (engine.stats["rounds"], engine.stats["bursts"]) == (32, 6)
     for name, (_, merged) in zip("ab", adapters, strict=True):
         assert_right(merged, outputs[name])
 

@@ -123,10 +123,8 @@ def _rivals() -> Iterator[str]:
 def _contract() -> Iterator[str]:
     from vllm_plugin_zero.upstream import contract
 
-    changed, total = (
-        contract.changed("rounds") + contract.changed("cpu"),
-        len(contract.entries()),
-    )
+    changed = contract.changed("rounds") + contract.changed("cpu")
+    total = sum(entry.part != "review" for entry in contract.entries())
     yield f"{total - len(changed)} of {total} match"
     for entry in changed:
         outcome = "stock steps for" if entry.part == "rounds" else "the CPU refuses"

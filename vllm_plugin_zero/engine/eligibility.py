@@ -56,7 +56,7 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
             f"--kv-transfer-config.kv_connector {connector}": (
                 connector and connector not in _CONNECTORS
             ),
-            # Block drafters have this set too, and pay no attention to it.
+            # vLLM also sets this flag for block drafters, which ignore it.
             "--speculative-config.parallel_drafting": (
                 speculation
                 and speculation.parallel_drafting

@@ -22,7 +22,7 @@ class StepPlan:
     rounds: int = 0
     drafts: int = 0
     limit: str = ""  # What kept the burst from being longer.
-    # If there are any, a stock step runs first, and then these requests burst.
+    # The requests that burst after a stock step. Empty if rounds do the whole step.
     followers: Sequence[str] = ()
     fallback: str | None = None  # Why a step that only decodes needs a stock step.
     # Tokens booked for each request beyond those scheduled; async scheduling only.
@@ -57,7 +57,7 @@ class Notes(NamedTuple):
     prepared: Sequence[str] = ()
     # Requests that must take stock steps from now on, each with its reason.
     declined: Mapping[str, str] = {}
-    # The step's results for these are void, each for its cause.
+    # Requests whose results in this step must be discarded, each with the cause.
     failed: Mapping[str, str] = {}
     # The seconds that the host took for this step. 0 from a worker that cannot burst.
     turn: float = 0.0

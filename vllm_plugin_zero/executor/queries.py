@@ -84,7 +84,7 @@ class QueryInfo:
 
 class _Table(NamedTuple):
     tensor: torch.Tensor
-    sent: np.ndarray  # What the device holds. Most requests leave it as it is.
+    sent: np.ndarray  # The device's values, so that an unchanged row is not copied.
     value: Callable[[Query], Any]
 
 

@@ -8,7 +8,7 @@ from vllm_plugin_zero.executor.device import Timing
 
 # A burst that started within this time of its launch found the device idle.
 _AT_ONCE_SECONDS = 5e-4
-# More than the two clocks drift apart.
+# The device's clock and the host's differ by less than this factor.
 _DRIFT = 1.001
 
 
@@ -27,8 +27,8 @@ class Timeline:
 
     def place(self, launched: float, timing: Timing) -> BurstTiming:
         """For each burst in turn, as soon as it has ended."""
-        # Each is an upper bound. While the host sets the pace, the caller always waits
-        # for the GIL, so the first alone would make a late launch look early.
+        # Three upper bounds on when the burst ended. The current time alone is too
+        # late whenever this thread has waited for the GIL, as it does on a busy host.
         end = min(
             time.perf_counter(),
             self._last_end + _DRIFT * (timing.gap + timing.busy),

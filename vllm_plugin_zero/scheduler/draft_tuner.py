@@ -50,7 +50,7 @@ class DraftTuner:
         others = [choice for choice in rates if choice != drafts]
         if drafts not in rates or not others:
             return
-        # The others take turns, from long to short.
+        # The other draft counts are probed in turn, from the highest down.
         probe = next((choice for choice in others if choice < self._probe), others[0])
         slowdown = rates[drafts] / rates[probe] - 1
         due = max(_PROBE_BURSTS * slowdown / _PROBE_SHARE, _MIN_BURSTS_BETWEEN_PROBES)
@@ -63,7 +63,7 @@ class DraftTuner:
         accepted, drafted = (log[..., c].reshape(-1, 1) for c in (ACCEPTED, DRAFTED))
         position = np.arange(len(self._reached))
         reached = ((accepted >= position) & (drafted > position)).sum(axis=0)
-        # A position forgets only as fast as it is observed.
+        # Decay a position's counts only by the rounds that reached it.
         kept = (1 - 1 / _MEMORY_ROUNDS) ** (reached / len(log))
         self._reached = self._reached * kept + reached
         self._accepted = self._accepted * kept + (accepted > position).sum(axis=0)

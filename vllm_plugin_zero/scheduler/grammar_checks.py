@@ -1,8 +1,8 @@
 """Lets the threads that make masks run while the scheduler checks a burst's tokens.
 
-With a costly grammar, that check takes about as long as a round for each request. With
-few cores, the running burst's masks would wait for it a whole time slice, and the device
-with them.
+With a costly grammar, checking one request's tokens takes about as long as a round. On
+few cores the check would keep those threads off the CPU for a whole time slice, and the
+device would wait for their masks.
 """
 
 import os
@@ -15,7 +15,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm_plugin_zero.hijack import apply_hijack
 
 _PIECE = 4
-# After a piece that took less, giving way would cost more than it saves.
+# If a piece is checked faster than this, yielding the core costs more than it saves.
 COSTLY_PIECE_SECONDS = 6e-5
 
 

@@ -144,6 +144,6 @@ class Planner:
         return plan if plan.rounds else StepPlan()
 
     def _tokens_left(self, request: Request) -> int:
-        """Those in flight included."""
+        """Tokens that the request may still get, those in flight included."""
         room = self._scheduler.max_model_len - request.num_prompt_tokens
         return min(request.max_tokens, room) - request.num_output_tokens

@@ -8,7 +8,7 @@ import json
 import tomllib
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from vllm_plugin_zero.upstream import kernels, source
 from vllm_plugin_zero.upstream.releases import SUPPORTED, installed_release
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 DIGESTS = Path(__file__).with_name("digests.json")
-Part = Literal["rounds", "cpu"]
+Part = Literal["rounds", "cpu", "review"]
 
 
 class Entry(NamedTuple):
@@ -33,10 +33,9 @@ class Entry(NamedTuple):
 @cache
 def entries() -> list[Entry]:
     listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
-    parts: tuple[Part, ...] = "rounds", "cpu"
     return [
         Entry(part, feature, module, name)
-        for part in parts
+        for part in get_args(Part)
         for feature, modules in listed[part].items()
         for module, names in modules.items()
         for name in names
@@ -92,8 +91,9 @@ def _record() -> None:
     current = {str(e): source.digest(e.module, e.name) for e in entries()}
     if missing := [name for name, digest in current.items() if digest is None]:
         raise SystemExit(f"vLLM {installed_release()} lacks {', '.join(missing)}")
-    for entry in (*changed("rounds"), *changed("cpu")):
-        print(f"Review {entry}: {entry.feature} ({entry.part})")
+    for part in get_args(Part):
+        for entry in changed(part):
+            print(f"Review {entry}: {entry.feature} ({part})")
     recorded = json.loads(DIGESTS.read_text("utf-8")) | {installed_release(): current}
     kept = {release: recorded[release] for release in SUPPORTED if release in recorded}
     DIGESTS.write_text(json.dumps(kept, indent=1) + "\n", "utf-8")

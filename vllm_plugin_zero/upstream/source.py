@@ -24,6 +24,7 @@ _INNERMOST_BRACKETS = re.compile(r"[(\[{][^()\[\]{}]*[)\]}]")
 def digest(module: str, name: str) -> str | None:
     """Of a definition and the Triton kernels of its module that it reaches.
 
+    A field's definition is each line of its class that declares or assigns it.
     Comments, docstrings and line breaks do not count. None if there is no such name.
     """
     code, kernels = _read(module)
@@ -53,10 +54,12 @@ def _definition(code: str, name: str) -> str | None:
         indent = " " * 4 * depth
         # A body's lines are empty, or indented further, or close a bracket.
         body = rf"(?:\n(?:{indent}[ )\]].*| *$))*"
-        if not (
-            found := re.search(rf"\n{indent}(?:def|class) {part}\b.*{body}", code, re.M)
-        ):
-            return None
+        found = re.search(
+            rf"\n{indent}(?:async def|def|class) {part}\b.*{body}", code, re.M
+        )
+        if not found:
+            field = rf"^(?:{indent}{part}:| +self\.{part}(?::| [-+]?=)).*"
+            return "\n".join(re.findall(field, code, re.M)) or None
         code = found[0]
     return code
 

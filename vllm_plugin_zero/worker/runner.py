@@ -48,7 +48,7 @@ _PATIENCE_SECONDS = 0.01
 
 
 class ZeroModelRunner(BaseRunner):
-    pipeline: Pipeline  # Whenever there is an executor.
+    pipeline: Pipeline  # Set only while there is an executor.
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
@@ -228,7 +228,7 @@ class ZeroModelRunner(BaseRunner):
 
     def _burst(self, step: SchedulerOutput, plan: StepPlan) -> PendingBurstOutput:
         if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
-            self._report_drafts()  # Some may not be in this burst.
+            self._report_drafts()  # The last burst's requests may not all be in this one.
         self.apply_schedule(step)
         self.kv_connector.pre_forward(step)
         request_ids = list(step.num_scheduled_tokens)

@@ -15,7 +15,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 class Turn:
     began: float = 0.0
     launched: float = 0.0
-    ready: float = 0.0  # When the step's output was, or 0 until then.
+    ready: float = 0.0  # When the step's output became ready; 0 until then.
 
     def note_ready(self) -> None:
         self.ready = perf_counter()
