@@ -16,7 +16,7 @@ Request = tuple[dict[str, Any], Any]
 
 class Traffic(NamedTuple):
     rate: float | None  # Poisson arrivals in a second, or None for one offline batch.
-    count: int
+    requests: int
     schema_share: float = 0.0
 
 
@@ -30,7 +30,7 @@ def offer(llm: Any, traffic: Traffic, host: int, seed: int) -> dict[str, float]:
     rng = random.Random(seed)
     requests = [
         _request(llm, rng, structured=rng.random() < traffic.schema_share)
-        for _ in range(traffic.count)
+        for _ in range(traffic.requests)
     ]
     common.rpc(llm, "start_charging", host)
     llm.reset_prefix_cache()
@@ -59,7 +59,7 @@ def _request(llm: Any, rng: random.Random, structured: bool) -> Request:
 
     length = rng.randint(SHORTEST, LONGEST)
     if structured:  # The scripted model recites the prompt.
-        answer = schemas.orders_answer(rng.randrange(10**6))
+        answer = schemas.orders_answer(rng.randrange(900))
         prompt = llm.get_tokenizer().encode(answer)[: max(length, PROMPT_LEN)]
         structure = StructuredOutputsParams(json=schemas.ORDERS)
         end = {"max_tokens": length, "structured_outputs": structure}

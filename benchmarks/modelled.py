@@ -59,7 +59,7 @@ def started(name: str, args: Namespace) -> Iterator[tuple[list[EngineProcess], C
     """Stock vLLM with its defaults, stock vLLM tuned, and the plugin."""
     model, drafter, _ = SET_UPS[name]
     config = save_config(model, args.out / model, tiny=False)
-    kwargs = {
+    kwargs: dict[str, Any] = {
         "model": str(args.out / model),
         "tokenizer": common.download(common.SMALL),
         "load_format": "dummy",
@@ -130,8 +130,8 @@ def measure(name: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
         def run(
             engine: EngineProcess, traffic: loads.Traffic, host: int, turn: int
         ) -> Figures:
-            # Turn 0 only warms up.
-            traffic = traffic if turn else traffic._replace(count=traffic.count // 10)
+            if not turn:  # Only to warm up.
+                traffic = traffic._replace(requests=traffic.requests // 10)
             figures = engine.call(loads.offer, traffic, host, turn)
             check_limits(figures, costs, width)
             return figures

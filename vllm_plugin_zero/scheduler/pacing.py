@@ -75,7 +75,9 @@ class GapPacer(Pacer):
 
     def timed_limits(self, round_seconds: float, stock_seconds: float) -> dict[str, int]:
         turns = sorted(self.turns) or [0.0]
-        gap = turns[int(_COVERED_SHARE * (len(turns) - 1))] - stock_seconds
+        # Rounds after a prefill delay its first token, so they cover only a typical turn.
+        share = 0.5 if stock_seconds else _COVERED_SHARE
+        gap = turns[int(share * (len(turns) - 1))] - stock_seconds
         hidden = {"host is hidden": math.ceil(gap / round_seconds)}
         return hidden | super().timed_limits(round_seconds, stock_seconds)
 
