@@ -15,15 +15,16 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 from vllm_plugin_zero.worker.turns import Turns
 
 
-def rounds_for(budget_ms, round_ms, turns_ms, after_stock_step=False, batch_size=8):
+def rounds_for(budget_ms, round_ms, turns_ms, leads=False, batch_size=8):
     """Rounds have been timed at batch 8. Without turns, the host cannot be hidden."""
     times = RoundTimes()
     times.observe(8, 0, round_ms / 1e3)
     scheduler = SimpleNamespace(switches=Switches(burst_ms=budget_ms), round_times=times)
     pacer = (Pacer if turns_ms is None else GapPacer)(scheduler)
     for turn in turns_ms or ():
-        pacer.turns.append(turn / 1e3)
-    return min(pacer.round_limits(None, batch_size, 0, after_stock_step).values())
+        pacer.turns[leads].append(turn / 1e3)
+        pacer.turns[not leads].append(1)  # The other kind of step does not count.
+    return min(pacer.round_limits(None, batch_size, 0, leads).values())
 
 
 @pytest.mark.parametrize(
@@ -35,20 +36,20 @@ def rounds_for(budget_ms, round_ms, turns_ms, after_stock_step=False, batch_size
         (10, 1.5, [30], 6),  # The budget bounds it,
         (100, 0.7, [30], 16),  # and so does the most rounds.
         (10, 25, [30], 1),
-        (100, 1, [0.5] * 50 + [80], 1),  # One pause says little about the next turn.
-        (100, 1, [0.5, 0.5, 0.5, 4.5] * 10, 5),  # Frequent prefills are covered.
+        (100, 1, [0.5] * 10 + [80], 1),  # One pause says little about the next turn.
+        (100, 1, [0.5, 0.5, 4.5] * 5, 5),  # Frequent ones are covered.
         (10, 0.7, None, 14),  # A host that cannot be hidden gets the whole budget.
         (0, 6, [1.5], 16),  # No budget, and no clock.
     ],
 )
 def test_the_length_of_a_step(budget_ms, round_ms, turns_ms, rounds):
     assert rounds_for(budget_ms, round_ms, turns_ms) == rounds
-    assert rounds_for(budget_ms, round_ms, turns_ms, after_stock_step=True) == rounds - 1
+    assert rounds_for(budget_ms, round_ms, turns_ms, leads=True) == rounds - 1
 
 
 def test_a_batch_size_is_timed_only_where_there_may_be_a_gap():
-    assert rounds_for(100, 1, [5], after_stock_step=True, batch_size=800) == 1
-    assert rounds_for(100, 9, [5], after_stock_step=True, batch_size=800) == 0
+    assert rounds_for(100, 1, [5], leads=True, batch_size=800) == 1
+    assert rounds_for(100, 9, [5], leads=True, batch_size=800) == 0
 
 
 @pytest.mark.parametrize(("text", "budget_ms"), [("", 40), ("10", 10), ("0", 0)])

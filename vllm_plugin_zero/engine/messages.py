@@ -22,8 +22,8 @@ class StepPlan:
     rounds: int = 0
     drafts: int = 0
     limit: str = ""  # What kept the burst from being longer.
-    # The requests that burst after a stock step. Empty if rounds do the whole step.
-    followers: Sequence[str] = ()
+    # The requests that burst ahead of a stock step. Empty if rounds do the whole step.
+    leaders: Sequence[str] = ()
     fallback: str | None = None  # Why a step that only decodes needs a stock step.
     # Tokens booked for each request beyond those scheduled; async scheduling only.
     booked: dict[str, int] = field(default_factory=dict)
@@ -38,7 +38,7 @@ class StepPlan:
     @property
     def replaces_step(self) -> bool:
         """Whether the first round does the work that vLLM has scheduled."""
-        return self.rounds > 0 and not self.followers
+        return self.rounds > 0 and not self.leaders
 
 
 def set_plan(step: SchedulerOutput, plan: StepPlan) -> None:
@@ -74,7 +74,7 @@ def get_notes(output: ModelRunnerOutput) -> Notes:
 
 @dataclass(slots=True)
 class BurstOutput(NotedOutput):
-    """The output of a step with rounds, and of any stock step that they followed."""
+    """The output of a step with rounds, and of any stock step after them."""
 
     # The requests that took part, each with its tokens from rounds, and those rounds.
     members: Sequence[str] = ()

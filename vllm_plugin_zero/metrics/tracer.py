@@ -31,7 +31,7 @@ class _OpenStep:
     done: float = 0.0
     burst_seconds: float | None = None
     rows: list[Row] = field(default_factory=list)
-    # If rounds follow a stock step: the mark between the two, and its host time.
+    # If rounds lead a stock step: the mark between the two, and its host time.
     split: tuple[Any, float] | None = None
 
 
@@ -58,10 +58,7 @@ class Tracer:
         self._execute, wrapper.execute_model = wrapper.execute_model, self.execute_model
         self._sample, wrapper.sample_tokens = wrapper.sample_tokens, self.sample_tokens
         if self._device is not None:
-            self._follow, runner.follow_with_rounds = (
-                runner.follow_with_rounds,
-                self.follow,
-            )
+            self._lead, runner.before_stock_step = runner.before_stock_step, self.lead
         if clock is not None and getattr(runner, "supports_mm_inputs", False):
             state = runner.model_state
             self._encode, state.execute_mm_encoder = state.execute_mm_encoder, self.encode
@@ -85,10 +82,10 @@ class Tracer:
     def sample_tokens(self, grammar_output: Any) -> Any:
         return self._close(self._sample(grammar_output))
 
-    def follow(self, *args: Any) -> Any:
-        if self._open is not None:
+    def lead(self, step: SchedulerOutput) -> None:
+        self._lead(step)
+        if self._open is not None and get_plan(step).leaders:
             self._open.split = self._mark(), time.perf_counter()
-        return self._follow(*args)
 
     def encode(self, scheduled_encoder_inputs: dict[str, list[int]]) -> None:
         start = self._mark()
@@ -167,22 +164,22 @@ class Tracer:
 
 
 def _parts(step: _OpenStep, output: ModelRunnerOutput) -> list[_OpenStep]:
-    """A stock step and the rounds that follow it count as two steps."""
+    """A stock step and the rounds ahead of it count as two steps."""
     if not isinstance(output, BurstOutput):
         return [replace(step, rows=_stock_rows(step, output, {}))]
     busy = output.timing.busy
     burst = replace(step, rows=_burst_rows(step, output), burst_seconds=busy)
     if step.split is None:
         return [burst]
-    (mark, when), gained = (
-        step.split,
-        dict(zip(output.members, output.gained, strict=True)),
-    )
-    stock = replace(step, end_mark=mark, rows=_stock_rows(step, output, gained))
-    stock.launch_seconds, stock.done = when - step.launched, max(when, step.done - busy)
-    burst.start_mark, burst.launched, burst.encoder_marks = mark, when, []
-    burst.launch_seconds -= stock.launch_seconds
-    return [stock, burst]
+    mark, when = step.split
+    gained = dict(zip(output.members, output.gained, strict=True))
+    burst.end_mark, burst.encoder_marks = mark, []
+    burst.launch_seconds = when - step.launched
+    burst.done = min(max(when, step.launched + busy), step.done)
+    stock = replace(step, start_mark=mark, rows=_stock_rows(step, output, gained))
+    stock.launched = when
+    stock.launch_seconds -= burst.launch_seconds
+    return [burst, stock]
 
 
 def _stock_rows(
@@ -192,6 +189,7 @@ def _stock_rows(
     for index, name in enumerate(output.req_ids):
         tokens = len(output.sampled_token_ids[index]) if output.sampled_token_ids else 0
         tokens -= from_rounds.get(name, 0)
+        computed[name] += from_rounds.get(name, 0)
         drafted = accepted = 0
         if output.num_verified_tokens_per_req and tokens:
             drafted, accepted = output.num_verified_tokens_per_req[index], tokens - 1
@@ -204,8 +202,6 @@ def _stock_rows(
 def _burst_rows(step: _OpenStep, output: BurstOutput) -> list[Row]:
     rows, computed, plan = [], computed_tokens(step.scheduled), get_plan(step.scheduled)
     for index, name in enumerate(output.members):
-        if plan.followers:
-            computed[name] += step.scheduled.num_scheduled_tokens[name]
         counts = [plan.drafts + 1, output.rounds[index], output.gained[index]]
         if output.log is not None:
             counts += output.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()

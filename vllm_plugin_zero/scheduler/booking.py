@@ -13,7 +13,7 @@ from vllm_plugin_zero.engine.messages import BurstOutput, StepPlan
 
 
 def book(scheduler: Scheduler, step: SchedulerOutput, plan: StepPlan) -> None:
-    for request_id in plan.followers or step.num_scheduled_tokens:
+    for request_id in plan.leaders or step.num_scheduled_tokens:
         request = scheduler.requests[request_id]
         scheduled = step.num_scheduled_tokens[request_id] if plan.replaces_step else 0
         room = scheduler.max_model_len - 1 - request.num_computed_tokens
@@ -30,7 +30,7 @@ def settle(
 ) -> None:
     """Make the counts what they would be had vLLM scheduled each returned token."""
     returned = dict(zip(output.req_ids, output.sampled_token_ids, strict=True))
-    passes = plan.rounds + bool(plan.followers)
+    passes = plan.rounds + bool(plan.leaders)
     for request_id in output.members:
         # Left in the step, the drafts would make vLLM take all tokens for one
         # verification, and subtract its rejections a second time.

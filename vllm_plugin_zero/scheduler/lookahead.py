@@ -35,7 +35,7 @@ def reserve_rounds(
     ]
     attending = [c for c in coordinator.single_type_managers if c not in recurrent]
     # A recurrent state's cache gives a request only one new block in a step.
-    own = scheduler.num_spec_tokens + 1 if plan.followers else 0
+    own = scheduler.num_spec_tokens + 1 if plan.leaders else 0
     least = int(plan.replaces_step)
     spans = (max((cache.block_size - own) // width, least) for cache in recurrent)
     if not (rounds := min([plan.rounds, *spans])):

@@ -1,7 +1,9 @@
 """How long a step should last, by the clock."""
 
 import math
-from collections import deque
+from collections import defaultdict, deque
+from functools import partial
+from statistics import median
 from typing import Any
 
 from vllm.platforms import current_platform
@@ -9,11 +11,11 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_plugin_zero.engine.messages import get_notes
+from vllm_plugin_zero.engine.messages import get_notes, get_plan
 from vllm_plugin_zero.engine.switches import hides_host
 
-# A step outlasts this share of the host's latest turns.
-_COVERED_SHARE, _REMEMBERED_TURNS = 0.95, 64
+# A step that only decodes outlasts this share of the host's latest turns.
+_COVERED_SHARE, _REMEMBERED_TURNS = 0.75, 16
 
 
 class Pacer:
@@ -23,18 +25,20 @@ class Pacer:
         self.scheduler = scheduler
 
     def round_limits(
-        self, step: SchedulerOutput, batch_size: int, drafts: int, after_stock_step: bool
+        self, step: SchedulerOutput, batch_size: int, drafts: int, leads: bool
     ) -> dict[str, int]:
-        """Bounds on a burst's rounds, each under the name that the statistics give it."""
+        """Bounds on a burst's rounds, each under the name that the statistics give it.
+
+        A burst that `leads` runs ahead of a stock step, and may have no rounds.
+        """
         switches, times = self.scheduler.switches, self.scheduler.round_times
-        limits = {"VLLM_ZERO_MAX_ROUNDS": switches.max_rounds - after_stock_step}
+        limits = {"VLLM_ZERO_MAX_ROUNDS": switches.max_rounds - leads}
         if not switches.burst_ms:
             return limits
 
         def fitting(round_seconds: float) -> dict[str, int]:
-            own = self.stock_seconds(step, round_seconds) if after_stock_step else 0
-            counts = self.timed_limits(round_seconds, own)
-            return {name: max(n, int(not after_stock_step)) for name, n in counts.items()}
+            counts = self.timed_limits(step, round_seconds, leads)
+            return {name: max(n, int(not leads)) for name, n in counts.items()}
 
         seconds = times.estimate(batch_size, drafts)
         timed = fitting(seconds) if seconds else {"first measurement": 0}
@@ -44,8 +48,11 @@ class Pacer:
             timed = {"first measurement": min(hopeful, 1)}
         return limits | timed
 
-    def timed_limits(self, round_seconds: float, stock_seconds: float) -> dict[str, int]:
-        left = max(self.scheduler.switches.burst_ms / 1e3 - stock_seconds, 0)
+    def timed_limits(
+        self, step: SchedulerOutput, round_seconds: float, leads: bool
+    ) -> dict[str, int]:
+        own = self.stock_seconds(step, round_seconds) if leads else 0
+        left = max(self.scheduler.switches.burst_ms / 1e3 - own, 0)
         return {"VLLM_ZERO_BURST_MS": int(left / round_seconds)}
 
     def stock_seconds(self, step: SchedulerOutput, round_seconds: float) -> float:
@@ -67,25 +74,33 @@ class Pacer:
 
 
 class GapPacer(Pacer):
-    """Keeps the device busy for as long as the host will need for the next step."""
+    """Keeps the device busy for as long as the host takes to launch a step."""
 
     def __init__(self, scheduler: Any) -> None:
         super().__init__(scheduler)
-        self.turns: deque[float] = deque(maxlen=_REMEMBERED_TURNS)
+        # By whether the turn launched a stock step, which takes far longer than a burst.
+        self.turns: dict[bool, deque[float]] = defaultdict(
+            partial(deque, maxlen=_REMEMBERED_TURNS)
+        )
 
-    def timed_limits(self, round_seconds: float, stock_seconds: float) -> dict[str, int]:
-        turns = sorted(self.turns) or [0.0]
-        # Rounds after a prefill delay its first token, so they cover only a typical turn.
-        share = 0.5 if stock_seconds else _COVERED_SHARE
-        gap = turns[int(share * (len(turns) - 1))] - stock_seconds
-        hidden = {"host is hidden": math.ceil(gap / round_seconds)}
-        return hidden | super().timed_limits(round_seconds, stock_seconds)
+    def timed_limits(
+        self, step: SchedulerOutput, round_seconds: float, leads: bool
+    ) -> dict[str, int]:
+        turns = sorted(self.turns[leads]) or [0.0]
+        if leads and not self.scheduler.waiting:
+            # Any excess delays first tokens, unless requests are queueing anyway.
+            rounds = round(median(turns) / round_seconds)
+        else:
+            turn = turns[int(_COVERED_SHARE * (len(turns) - 1))]
+            rounds = math.ceil(turn / round_seconds)
+        hidden = {"host is hidden": rounds - leads}
+        return hidden | super().timed_limits(step, round_seconds, leads)
 
     def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         if not self.scheduler.running:  # The next load may be nothing like the last.
             self.turns.clear()
-        elif turn := get_notes(output).turn:
-            self.turns.append(turn)
+        elif step.num_scheduled_tokens and (turn := get_notes(output).turn):
+            self.turns[not get_plan(step).replaces_step].append(turn)
 
 
 def make_pacer(scheduler: Any) -> Pacer:

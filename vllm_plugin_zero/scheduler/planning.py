@@ -1,8 +1,8 @@
 """Chooses who bursts in a step, and for how many rounds.
 
 vLLM has scheduled the step as it would without us. If every request in it can burst, the
-first round does that work. Otherwise a stock step does, and rounds follow it for the
-requests that can.
+first round does that work. Otherwise a stock step does, and the requests that can burst
+run rounds ahead of it, while the host launches it.
 """
 
 import math
@@ -30,9 +30,9 @@ class Planner:
         if not requests:
             return StepPlan()
         if step.scheduled_new_reqs or any(r.is_prefill_chunk for r in requests):
-            return self._after_stock_step(step, requests)
+            return self._before_stock_step(step, requests)
         if reason := self._fallback(step, requests):
-            plan = self._after_stock_step(step, requests)
+            plan = self._before_stock_step(step, requests)
             plan.fallback = reason
             return plan
         if not self.preparing.isdisjoint(step.num_scheduled_tokens):
@@ -79,36 +79,35 @@ class Planner:
         plan = self._reserve(step, starts, StepPlan(drafts=drafts), limits)
         return plan if plan.rounds else StepPlan(fallback="no free KV block")
 
-    def _after_stock_step(
+    def _before_stock_step(
         self, step: SchedulerOutput, requests: list[Request]
     ) -> StepPlan:
         scheduler, scheduled = self._scheduler, step.num_scheduled_tokens
         # vLLM's store of routed experts takes the rows of one pass in each step.
         if scheduler.blocker or scheduler.aux_output_connector or step.skip_drafts:
             return StepPlan()
-        starts, last_start = {}, self._last_start(step)
-        # A recurrent state that a prefill leaves is cached as it is at the step's end.
-        prefills_wait = (
-            scheduler.has_mamba_layers and scheduler.cache_config.enable_prefix_caching
-        )
+        starts, width = {}, 1
+        last_start = scheduler.max_model_len - 2 * scheduler.num_spec_tokens - 2
         newcomers = {request.req_id for request in step.scheduled_new_reqs}
         for request in requests if scheduler.worker_bursts else ():
             name = request.request_id
             start = request.num_computed_tokens + scheduled[name]
             if not (
                 name in self.stock_only
-                # The next stock step could not be launched until its last mask is made.
+                or name in newcomers
+                or request.is_prefill_chunk
+                # vLLM makes its mask for the stock step from the tokens that it has seen.
                 or request.use_structured_output
-                or not request.num_tokens <= start <= last_start
-                or (prefills_wait and (request.is_prefill_chunk or name in newcomers))
+                or start > last_start
                 or self._tokens_left(request) - request.num_output_placeholder_steps < 2
             ):
-                starts[request] = start
-        if not starts:
+                starts[request], width = start, max(width, scheduled[name])
+        # The last round makes the drafts that the stock step verifies.
+        enough = [drafts for drafts in self._sizes if drafts + 1 >= width]
+        if not starts or not enough:
             return StepPlan()
-        drafts = step.num_spec_tokens_to_schedule
-        limits = scheduler.pacer.round_limits(step, len(starts), drafts, True)
-        plan = StepPlan(drafts=drafts, followers=[r.request_id for r in starts])
+        plan = StepPlan(drafts=min(enough), leaders=[r.request_id for r in starts])
+        limits = scheduler.pacer.round_limits(step, len(starts), plan.drafts, True)
         return self._reserve(step, starts, plan, limits)
 
     def _reserve(
@@ -118,18 +117,20 @@ class Planner:
         plan: StepPlan,
         limits: dict[str, int],
     ) -> StepPlan:
-        """Give `plan` as many rounds as fit. `starts` has each member's position."""
+        """Give `plan` as many rounds as fit. `starts` has each member's position,
+        with the tokens of any stock step counted.
+        """
         if min(limits.values()) < 1:
             return StepPlan()
-        scheduler, width, follows = self._scheduler, plan.drafts + 1, bool(plan.followers)
+        scheduler, width, leads = self._scheduler, plan.drafts + 1, bool(plan.leaders)
         # vLLM sizes sliding-window caches for this many tokens of a request in each
         # step, and its buffer of routed experts for this many of the whole batch.
         tokens = scheduler.scheduler_config.max_num_batched_tokens
         tokens -= max(start - r.num_computed_tokens for r, start in starts.items())
         if scheduler.aux_output_connector is not None:
             tokens //= len(starts)
-        limits["--max-num-batched-tokens"] = max(tokens // width, int(not follows))
-        if most := scheduler.num_spec_tokens:
+        limits["--max-num-batched-tokens"] = max(tokens // width, int(not leads))
+        if (most := scheduler.num_spec_tokens) or leads:
             room = scheduler.max_model_len - max(starts.values()) - most - 1
             limits["--max-model-len"] = room // width
         per_round = scheduler.tuner.expected_tokens(plan.drafts)
@@ -137,7 +138,7 @@ class Planner:
             self._tokens_left(request) / per_round - request.num_output_placeholder_steps
             for request in starts
         )
-        limits["requests end"] = max(math.ceil(needed) - follows, 1)
+        limits["requests end"] = max(math.ceil(needed) - leads, 1)
         plan.rounds = min(limits.values())
         limits["KV blocks"] = plan.rounds = reserve_rounds(scheduler, step, starts, plan)
         plan.limit = min(limits, key=limits.__getitem__)

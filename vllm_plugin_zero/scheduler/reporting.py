@@ -37,15 +37,15 @@ class StepReporter:
     def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         """Call this before the step is settled."""
         plan, bursts = get_plan(step), isinstance(output, BurstOutput)
-        if plan.followers or (step.num_scheduled_tokens and not bursts):
-            declined = "declined by worker" if plan.replaces_step else None
-            self._stock_step(step, output, plan.fallback or declined)
         if bursts:
             self._observe_drafts(step, output)
             # A burst that was queued past every request's end is empty.
             if any(output.gained):
                 self._burst(plan, output)
             self._stock_rounds = 0
+        if plan.leaders or (step.num_scheduled_tokens and not bursts):
+            declined = "declined by worker" if plan.replaces_step else None
+            self._stock_step(step, output, plan.fallback or declined)
 
     def amend(self, stats: SchedulerStats | None) -> SchedulerStats | None:
         if stats is not None:
@@ -72,7 +72,8 @@ class StepReporter:
         self, step: SchedulerOutput, output: ModelRunnerOutput, fallback: str | None
     ) -> None:
         tokens = sum(map(len, output.sampled_token_ids or ()))
-        self._counts = {"tokens": {"stock": tokens - sum(getattr(output, "gained", ()))}}
+        tokens -= sum(getattr(output, "gained", ()))
+        self._counts.setdefault("tokens", {})["stock"] = tokens
         rounds = max(step.total_num_scheduled_tokens / _TOKENS_IN_A_ROUND, 1)
         self._stock_rounds += rounds if step.scheduled_cached_reqs.req_ids else math.inf
         if fallback is None:
@@ -89,9 +90,9 @@ class StepReporter:
     def _burst(self, plan: StepPlan, output: BurstOutput) -> None:
         scheduler, timing = self._scheduler, output.timing
         explained = self._stock_rounds * timing.busy / output.rounds_run
-        self._counts |= {
+        self._counts = {
             "bursts": 1,
-            "tokens": self._counts.get("tokens", {}) | {"burst": sum(output.gained)},
+            "tokens": {"burst": sum(output.gained)},
             "burst_limits": {plan.limit: 1},
             "rounds": output.rounds_run,
             "device_seconds": timing.busy,
@@ -120,14 +121,14 @@ class StepReporter:
         ):
             if (request := scheduler.requests.get(name)) is None:
                 continue
-            if get_plan(step).followers and name in step.scheduled_spec_decode_tokens:
+            if get_plan(step).leaders and name in step.scheduled_spec_decode_tokens:
                 at = places[name]
                 stock_pass = (
                     output.num_drafted_tokens_per_req[at],
                     len(output.sampled_token_ids[at]) - gained - 1,
                     output.num_verified_tokens_per_req[at],
                 )
-                passes.insert(0, stock_pass)
+                passes.append(stock_pass)
             for drafted, accepted, verified in passes:
                 if not drafted:
                     continue

@@ -30,10 +30,23 @@ class BaseRunner(GPUModelRunner):
         finally:
             self._bookkeeping_only = False
 
-    def gather_batch_req_state(self, *args: Any, **kwargs: Any) -> Any:
+    def before_stock_step(self, step: SchedulerOutput) -> None:
+        """The step's requests and blocks are known, and no input is written yet."""
+
+    def gather_batch_req_state(
+        self, scheduler_output: SchedulerOutput, dummy_run: bool
+    ) -> Any:
         if self._bookkeeping_only:
             raise _BookkeepingDone
-        return super().gather_batch_req_state(*args, **kwargs)
+        self.before_stock_step(scheduler_output)
+        return super().gather_batch_req_state(scheduler_output, dummy_run)
+
+    def protect_saved_blocks(self, step: SchedulerOutput) -> None:
+        """Let a KV connector finish saving the blocks that this step reuses."""
+        metadata = step.kv_connector_metadata
+        # From 0.36 on, `execute_model` begins with this.
+        if metadata is not None and not hasattr(self.kv_connector, "handle_preemptions"):
+            self.kv_connector.kv_connector.handle_preemptions(metadata)
 
     def remove_request(self, request_id: str) -> bool:
         """Called for each request that leaves, whether finished or preempted."""

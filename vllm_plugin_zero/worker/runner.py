@@ -35,7 +35,7 @@ from vllm_plugin_zero.worker.assembly import (
     model_blocker,
 )
 from vllm_plugin_zero.worker.burst_output import PendingBurstOutput
-from vllm_plugin_zero.worker.further_rounds import append_rounds
+from vllm_plugin_zero.worker.leading_rounds import prepend_rounds
 from vllm_plugin_zero.worker.notes import AmendedOutput, with_notes
 from vllm_plugin_zero.worker.preparations import Preparations
 from vllm_plugin_zero.worker.ranks import TensorParallelRanks
@@ -59,6 +59,7 @@ class ZeroModelRunner(BaseRunner):
         self.stats = Stats()
         self._weights: WeightWatch | None = None
         self._pending: PendingBurstOutput | None = None
+        self._leading: list[Burst] = []  # Ahead of the current stock step.
         self._preparations = Preparations()
         self._turns = Turns(vllm_config.max_concurrent_batches)
         # The stock step that awaits `sample_tokens`, and when it was launched.
@@ -216,15 +217,19 @@ class ZeroModelRunner(BaseRunner):
             self._declined |= dict.fromkeys(request_ids, "recording failed")
         return burst
 
-    def follow_with_rounds(self, output: Any, plan: StepPlan) -> AmendedOutput:
-        """Followers beyond the largest recording run in parts of equal size."""
+    def before_stock_step(self, step: SchedulerOutput) -> None:
+        """Leaders beyond the largest recording run in parts of equal size."""
+        if not (members := (plan := get_plan(step)).leaders):
+            return
         assert self.executor is not None
-        members, bursts = plan.followers, []
+        self.protect_saved_blocks(step)
         parts = cdiv(len(members), self.executor.recordings.largest(plan.drafts))
         for start in range(0, len(members), size := cdiv(len(members), parts)):
+            self._leading.append(self._launch(members[start : start + size], plan))
             self._fence()
-            bursts.append(self._launch(members[start : start + size], plan))
-        return AmendedOutput(output, partial(append_rounds, members, bursts))
+        # The stock step plans its attention by these upper bounds.
+        rows = [self.req_states.req_id_to_index[name] for name in members]
+        self.req_states.num_computed_tokens_np[rows] += plan.tokens
 
     def _burst(self, step: SchedulerOutput, plan: StepPlan) -> PendingBurstOutput:
         if self._drafted and self._drafted[0] != [*step.num_scheduled_tokens]:
@@ -296,8 +301,9 @@ class ZeroModelRunner(BaseRunner):
             # The next round verifies these drafts, and must know which are filler.
             rows = state.input_batch.idx_mapping
             self.pipeline.drafter.publish(rows, state.num_spec_tokens_to_schedule)
-        if (plan := get_plan(step)).followers:
-            output = self.follow_with_rounds(output, plan)
+        if leaders := get_plan(step).leaders:
+            bursts, self._leading = self._leading, []
+            output = AmendedOutput(output, partial(prepend_rounds, leaders, bursts))
         return self._with_notes(output)
 
     def pool(self) -> Any:

@@ -1,4 +1,4 @@
-"""Appends the results of the rounds that follow a stock step to that step's output."""
+"""Joins the results of the rounds ahead of a stock step with that step's output."""
 
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, chain, pairwise
@@ -12,10 +12,14 @@ from vllm_plugin_zero.executor.timeline import BurstTiming
 from vllm_plugin_zero.worker.notes import converted
 
 
-def append_rounds(
+def prepend_rounds(
     members: Sequence[str], bursts: Sequence[Burst], stock: ModelRunnerOutput
 ) -> BurstOutput:
-    """`bursts` are the parts in which `members` ran, in their order."""
+    """`bursts` are the parts in which `members` ran, in their order.
+
+    A request that ended in a round still got a token in the stock step. vLLM drops that
+    token, as it drops all after a request's end.
+    """
     results = [burst.result() for burst in bursts]
     updates = [update for result in results for update in result.updates]
     output = converted(stock, BurstOutput)
@@ -39,7 +43,7 @@ def append_rounds(
     if stock.sampling_masks is not None:
         output.sampling_masks = _sampling_masks(stock, results, places)
     for place, update in zip(places, updates, strict=True):
-        output.sampled_token_ids[place] += update.tokens
+        output.sampled_token_ids[place][:0] = update.tokens
     return output
 
 
@@ -64,7 +68,7 @@ def _order(
     for result, has_rows in parts:
         for update, place in zip(result.updates, members, strict=False):
             start, end = end, end + has_rows * len(update.tokens)
-            rows[place] += range(start, end)
+            rows[place][:0] = range(start, end)
     return [*chain(*rows)], [*accumulate(map(len, rows), initial=0)]
 
 

@@ -1,4 +1,4 @@
-"""Rounds follow a stock step, for the requests that can burst."""
+"""Rounds run ahead of a stock step, for the requests that can burst."""
 
 from contextlib import contextmanager
 from functools import partial
@@ -73,7 +73,7 @@ def test_seven_requests_burst_beside_one_that_needs_stock_steps(engine):
     params = [greedy(10, logprobs=21), greedy(9, logprobs=2, **FEW)]
     params += [greedy(9, **FEW)] * 6
     steps = assert_like_stock_steps(engine, PROMPTS, params)
-    assert len(steps[0][1].followers) == 7
+    assert len(steps[1][1].leaders) == 7
     assert engine.stats["fallbacks"].keys() == {"more than 20 logprobs"}
     assert engine.stats["burst_tokens"] >= 7 * 5
 
@@ -87,7 +87,7 @@ def test_a_batch_beyond_the_largest_recording_bursts_in_parts(engine):
 def test_the_others_burst_while_a_long_prompt_prefills(engine):
     prompts = [PROMPTS[0], *random_prompts([110], seed=2)]
     steps = assert_like_stock_steps(engine, prompts, [greedy(30), greedy(5)])
-    assert [len(plan.followers) for _, plan in steps[:3]] == [1, 1, 2]
+    assert [len(plan.leaders) for _, plan in steps[:3]] == [0, 1, 1]
 
 
 def test_a_grammar_sits_out_and_holds_no_prefill_back(engine):
@@ -99,12 +99,12 @@ def test_a_grammar_sits_out_and_holds_no_prefill_back(engine):
         params = [request["params"] for request in requests]
         assert [answers[i] for i in range(4)] == engine.generate(PROMPTS[:4], params)
     joined = [
-        {name[0] for name in plan.followers}
+        {name[0] for name in plan.leaders}
         for step, plan in steps
         if step.scheduled_new_reqs and any(n[0] == "0" for n in step.num_scheduled_tokens)
     ]
     assert any(joined)
-    assert not any("0" in followers for followers in joined)
+    assert not any("0" in leaders for leaders in joined)
 
 
 def test_priorities_hold(engine):
@@ -118,7 +118,7 @@ def test_priorities_hold(engine):
         engine.drain()
     admitted = [new.req_id[0] for step, _ in steps for new in step.scheduled_new_reqs]
     assert admitted == [*"rrrrrrr123"]
-    assert any(plan.followers for _, plan in steps)
+    assert any(plan.leaders for _, plan in steps)
 
 
 def test_vllms_counters_see_each_token_and_each_verification(engine):
