@@ -101,8 +101,8 @@ def test_greedy_equals_plain_decoding(trio, rounds, drafts):
         assert stats["step_kinds"]["OTHER_PROPOSAL"] == (K - 1) * stats["rounds"]
         low, high = DRAFTERS[trio.name]
         assert low <= stats["accepted"] / stats["proposed"] <= high
-    if drafts == 0:  # Only the rounds that follow the prefill verify drafts.
-        assert stats["proposed"] <= K * (rounds - 1) * len(PROMPTS)
+    if drafts == 0:
+        assert stats["proposed"] == 0
     trio.zero.assert_idle()
 
 

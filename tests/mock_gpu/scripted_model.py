@@ -59,8 +59,12 @@ def write_tokens(tokens, counts, final, recited):
 
 
 def load_model(runner, original, *args, **kwargs):
-    if runner.model_config.is_hybrid:  # The mock cannot load FlashInfer's norm.
+    if runner.model_config.is_hybrid:
+        # The mock cannot load FlashInfer's norm.
         import_module("vllm.models.qwen3_5.nvidia.model").has_flashinfer = bool
+        # This warm-up allocates by a kernel's result, which is garbage here.
+        delta = import_module("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn")
+        delta.QwenGatedDeltaNetAttention._warmup_prefill_kernels = lambda *args: None
     return original(runner, *args, **kwargs)
 
 

@@ -15,11 +15,12 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 from vllm_plugin_zero.worker.turns import Turns
 
 
-def rounds_for(budget_ms, round_ms, turns_ms, leads=False, batch_size=8):
+def rounds_for(budget_ms, round_ms, turns_ms, leads=False, batch_size=8, waiting=()):
     """Rounds have been timed at batch 8. Without turns, the host cannot be hidden."""
     times = RoundTimes()
     times.observe(8, 0, round_ms / 1e3)
-    scheduler = SimpleNamespace(switches=Switches(burst_ms=budget_ms), round_times=times)
+    switches = Switches(burst_ms=budget_ms)
+    scheduler = SimpleNamespace(switches=switches, round_times=times, waiting=waiting)
     pacer = (Pacer if turns_ms is None else GapPacer)(scheduler)
     for turn in turns_ms or ():
         pacer.turns[leads].append(turn / 1e3)
@@ -28,23 +29,27 @@ def rounds_for(budget_ms, round_ms, turns_ms, leads=False, batch_size=8):
 
 
 @pytest.mark.parametrize(
-    ("budget_ms", "round_ms", "turns_ms", "rounds"),
+    ("budget_ms", "round_ms", "turns_ms", "whole_step", "leading"),
     [
-        (10, 0.7, [1.5], 3),  # The fewest that outlast the host.
-        (10, 6, [1.5], 1),  # The device sets the pace.
-        (10, 0.7, [], 1),  # The host has not been timed yet.
-        (10, 1.5, [30], 6),  # The budget bounds it,
-        (100, 0.7, [30], 16),  # and so does the most rounds.
-        (10, 25, [30], 1),
-        (100, 1, [0.5] * 10 + [80], 1),  # One pause says little about the next turn.
-        (100, 1, [0.5, 0.5, 4.5] * 5, 5),  # Frequent ones are covered.
-        (10, 0.7, None, 14),  # A host that cannot be hidden gets the whole budget.
-        (0, 6, [1.5], 16),  # No budget, and no clock.
+        (10, 0.7, [1.5], 3, 1),
+        (10, 6, [1.5], 1, 0),  # The device sets the pace.
+        (10, 0.7, [], 1, 0),  # The host has not been timed yet.
+        (10, 1.5, [30], 6, 5),  # The budget bounds it,
+        (100, 0.7, [30], 16, 15),  # and so does the most rounds.
+        (10, 25, [30], 1, 0),
+        (100, 1, [0.5] * 10 + [80], 1, 0),  # One pause says little about the next turn.
+        (100, 1, [2.2, 2.2, 4.5] * 5, 5, 1),  # A prefill waits only for a typical turn.
+        (10, 0.7, None, 14, 13),  # A host that cannot be hidden gets the whole budget.
+        (0, 6, [1.5], 16, 15),  # No budget, and no clock.
     ],
 )
-def test_the_length_of_a_step(budget_ms, round_ms, turns_ms, rounds):
-    assert rounds_for(budget_ms, round_ms, turns_ms) == rounds
-    assert rounds_for(budget_ms, round_ms, turns_ms, leads=True) == rounds - 1
+def test_the_rounds_in_a_step(budget_ms, round_ms, turns_ms, whole_step, leading):
+    assert rounds_for(budget_ms, round_ms, turns_ms) == whole_step
+    assert rounds_for(budget_ms, round_ms, turns_ms, leads=True) == leading
+
+
+def test_behind_a_queue_the_rounds_cover_slow_turns_too():
+    assert rounds_for(100, 1, [2.2, 2.2, 4.5] * 5, leads=True, waiting=["one"]) == 4
 
 
 def test_a_batch_size_is_timed_only_where_there_may_be_a_gap():

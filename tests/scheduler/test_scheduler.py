@@ -89,7 +89,7 @@ def test_a_burst_ends_with_its_last_request(zero, stock):
 def test_a_burst_is_no_longer_than_the_longest_request_needs(zero):
     with zero.bursts_of(16):
         plans = planned_rounds(zero, [[5], [6]], [greedy(4), greedy(22)])
-    assert [rounds for rounds, _ in plans] == [15, 6]  # The prefill counts as a round.
+    assert [rounds for rounds, _ in plans] == [16, 5]
 
 
 @pytest.mark.cpu
@@ -101,7 +101,7 @@ def test_a_burst_fits_the_time_budget(zero, round_ms, rounds):
         patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
         patch.object(scheduler.round_times, "estimate", lambda *shape: round_ms / 1e3),
     ):
-        assert planned_rounds(zero, [[5]], greedy(49))[1][0] == rounds
+        assert planned_rounds(zero, [[5]], greedy(49))[0][0] == rounds
 
 
 @pytest.mark.cpu
@@ -132,12 +132,12 @@ def test_a_request_that_vllm_left_waiting_shortens_no_burst(cramped):
     with cramped.bursts_of(8):
         # The fifth request has no seat.
         plans = planned_rounds(cramped, [[5 + i] for i in range(5)], greedy(17))
-        assert plans[:2] == [(7, True), (8, True)]
+        assert plans[:2] == [(8, True), (8, True)]
 
         # A paused queue has a seat and blocks for its head.
         front = cramped.llm.llm_engine
         front.add_request("running", {"prompt_token_ids": [5]}, greedy(60))
-        front.step(), front.step()
+        front.step()
         front.add_request("waiting", {"prompt_token_ids": [6]}, greedy(2))
         paused = type(cramped.scheduler.pause_state)
         cramped.scheduler.set_pause_state(paused.PAUSED_NEW)

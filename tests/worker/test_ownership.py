@@ -102,8 +102,7 @@ def test_a_request_that_waits_for_a_slot_leaves_bursts_long(engine, adapters):
         for name, (adapter, _) in zip("ab", adapters, strict=True):
             submit(engine, name, greedy(17), adapter)
         outputs = finish(engine)
-    # Each has 7 rounds after its prefill, then 8, and then its last.
-    assert (engine.stats["rounds"], engine.stats["bursts"]) == (32, 6)
+    assert (engine.stats["rounds"], engine.stats["bursts"]) == (32, 4)
     for name, (_, merged) in zip("ab", adapters, strict=True):
         assert_right(merged, outputs[name])
 
