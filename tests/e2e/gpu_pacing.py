@@ -16,5 +16,5 @@ SCHEDULER = f"{__name__}.GapScheduler"
 if current_platform.is_cuda():
     ENV, OPTIONS = {"VLLM_ZERO_BURST_MS": ""}, {}
 else:
-    ENV = {"VLLM_ZERO_BURST_MS": "100", "VLLM_ZERO_MAX_ROUNDS": "64"}
+    ENV = {"VLLM_ZERO_BURST_MS": "250", "VLLM_ZERO_MAX_ROUNDS": "64"}
     OPTIONS = {"scheduler_cls": SCHEDULER}

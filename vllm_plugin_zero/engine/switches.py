@@ -10,7 +10,7 @@ from vllm.platforms import current_platform
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
 
 # Where bursts last only as long as the host's turn, the limits are mere safeguards.
-_GAP_FILLING_DEFAULTS = {"burst_ms": 100.0, "max_rounds": 64}
+_GAP_FILLING_DEFAULTS = {"burst_ms": 250.0, "max_rounds": 64}
 # On a CPU the host's work for a burst, about 2 ms, takes the cores from the model.
 # Whole rounds fill at least half of this budget, which keeps that work under a tenth.
 _SHARED_CORES_BURST_MS = 40.0
