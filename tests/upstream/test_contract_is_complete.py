@@ -4,8 +4,9 @@ import ast
 import inspect
 from pathlib import Path
 
+import pytest
+
 import vllm_plugin_zero
-from vllm_plugin_zero.cpu.worker import ZeroCpuWorker
 from vllm_plugin_zero.cuda.worker import ZeroCudaRunner, ZeroCudaWorker
 from vllm_plugin_zero.hijack import list_hijacks
 from vllm_plugin_zero.scheduler.scheduler import ZeroScheduler
@@ -49,7 +50,11 @@ def is_ours(thing):
     return getattr(thing, "__module__", "").startswith("vllm_plugin_zero.")
 
 
+@pytest.mark.cpu
 def test_overridden_methods():
+    # Importing the CPU's worker disables CUDA, also in a run that only collects this.
+    from vllm_plugin_zero.cpu.worker import ZeroCpuWorker
+
     found = set()
     for cls in (ZeroScheduler, ZeroCudaRunner, ZeroCudaWorker, ZeroCpuWorker):
         ours = filter(is_ours, cls.__mro__)
