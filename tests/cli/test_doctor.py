@@ -28,7 +28,7 @@ def doctor(**env):
 def test_a_sound_installation():
     result = doctor(VLLM_ZERO_MAX_ROUNDS="8")
     assert result.returncode == 0, result.stdout + result.stderr
-    names = len(contract.entries())
+    names = sum(entry.part != "review" for entry in contract.entries())
     for line in (
         f"vllm {installed_release()}",
         "VLLM_ZERO_MAX_ROUNDS=8",

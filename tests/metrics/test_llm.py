@@ -60,13 +60,15 @@ def test_columns_come_from_what_ran(engine):
         19,
         1,
     )
-    # The second prompt's last chunk rode along with the first one's second token.
+    # In stock steps the second prompt's last chunk rides along with the first one's
+    # second token. In bursts the first answer has ended by then.
+    decodes = stop + 3 if engine.runner.executor else stop - 1
     assert (second["batch size"], second["input len"], second["prefill steps"]) == (
         2,
         20,
         2,
     )
-    assert (second["output len"], second["decode times"]) == ((stop + 5) / 2, stop - 1)
+    assert (second["output len"], second["decode times"]) == ((stop + 5) / 2, decodes)
     assert report["average"]["batch size"] == 1.5
     assert all(value > 0 for name, value in first.items() if "bound" not in name)
     assert first["per token latency device(ms)"] <= first["per token latency(ms)"] * 1.2
