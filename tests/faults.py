@@ -7,6 +7,7 @@ import torch
 from vllm_plugin_zero.stages.core.adapters import Adapters
 from vllm_plugin_zero.stages.core.forward import Forward
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
+from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.options import truncation
 from vllm_plugin_zero.stages.options.logprob_token_ids import LogprobTokenIds
 
@@ -96,3 +97,12 @@ def one_block():
 def adapters_ignored():
     load = Adapters.load
     return patch.object(Adapters, "load", lambda stage, _, shape: load(stage, [], shape))
+
+
+def wrong_draft_head():
+    apply = DraftHead._apply
+    return patch.object(DraftHead, "_apply", lambda *a, **k: apply(*a, **k).roll(1, -1))
+
+
+def later_drafts_skipped():
+    return patch("vllm_plugin_zero.upstream.speculator.run_decode_pass", lambda *a: None)

@@ -17,6 +17,7 @@ SWITCH_VARIABLES = {
     "VLLM_ZERO_NO_THREAD": "no_thread",
     "VLLM_ZERO_MAX_ROUNDS": "max_rounds",
     "VLLM_ZERO_BURST_MS": "burst_ms",
+    "VLLM_ZERO_STOCK_DRAFTS": "stock_drafts",
     "VLLM_LATENCY_DEBUG": "latency_debug",
     "VLLM_LATENCY_DEBUG_NO_DEVICE": "latency_debug_no_device",
 }
@@ -50,6 +51,7 @@ class Switches:
     burst_ms: float = 10.0
     latency_debug: bool = False
     latency_debug_no_device: bool = False
+    stock_drafts: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -41,7 +41,7 @@ class ZeroCudaRunner(ZeroModelRunner):
         if config_blocker(self.vllm_config) is not None:
             return 0
         recorded = recorded_sizes(self.vllm_config, on_demand=False)
-        groups = start_up_shapes(recorded, partial(supersets, self.vllm_config))
+        groups = start_up_shapes(recorded, partial(supersets, self))
         graphs = sum(1 + len(group) for group in groups)
         tokens = max(sizes[-1] * (drafts + 1) for drafts, sizes in recorded.items())
         logits = tokens * self.vocab_size

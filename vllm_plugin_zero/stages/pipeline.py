@@ -5,7 +5,6 @@ from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.round import Round
@@ -20,6 +19,7 @@ from vllm_plugin_zero.stages.core.mrope import MRope
 from vllm_plugin_zero.stages.core.prepare import Prepare
 from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
 from vllm_plugin_zero.stages.core.sample import Sample
+from vllm_plugin_zero.stages.core.seeded import Seeded
 from vllm_plugin_zero.stages.drafters.base import Drafter
 from vllm_plugin_zero.stages.grammar.stage import Grammar
 from vllm_plugin_zero.stages.options.bad_words import BadWords
@@ -50,6 +50,7 @@ FINISHING: Stages = (
     *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
     *(Temperature, MinP, Truncation, Sample),
     *(Logprobs, LogprobTokenIds, RoutedExperts, SamplingMasks, Commit, KeptState),
+    Seeded,
 )
 STAGES: Stages = (*SCORING, *FINISHING)
 
@@ -66,13 +67,14 @@ _ALL = _names([stage for stage in STAGES if stage.optional])
 _FEW_TOKENS = 64
 
 
-def supersets(config: VllmConfig, tokens: int) -> list[list[frozenset[str]]]:
+def supersets(runner: Runner, tokens: int) -> list[list[frozenset[str]]]:
     """For a device that records only at start-up. A batch takes the first that fits.
 
     Those in one list share their forward pass.
     """
-    passes = [_names([]), _names([Adapters])][: 1 + bool(config.lora_config)]
-    return [[first | second for second in _sampling_sets(tokens)] for first in passes]
+    passes = [_names([]), _names([Adapters])][: 1 + bool(runner.lora_config)]
+    seconds = _sampling_sets(tokens) + [_ALL | _names([Seeded])] * Seeded.applies(runner)
+    return [[first | second for second in seconds] for first in passes]
 
 
 def _sampling_sets(tokens: int) -> list[frozenset[str]]:

@@ -63,7 +63,7 @@ def make_executor(
     pipeline = Pipeline(runner, workspace, drafter)
     recorded = not config.model_config.enforce_eager
     recordings = Recordings(
-        pipeline.round, sizes, partial(supersets, config), COMMON_OPTIONS, recorded
+        pipeline.round, sizes, partial(supersets, runner), COMMON_OPTIONS, recorded
     )
     parts = math.ceil(runner.max_num_reqs / min(map(max, sizes.values())))
     in_flight = parts * config.max_concurrent_batches

@@ -24,6 +24,7 @@ from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stats import Stats
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.pipeline import Pipeline
 from vllm_plugin_zero.stages.reasoning import Reasoning
 from vllm_plugin_zero.stop_sequences import stop_sequences
@@ -57,7 +58,9 @@ class ZeroModelRunner(BaseRunner):
         self.executor: ZeroOverheadExecutor | None = None
         self.blocker: str | None = None  # Why there is no executor, if one was wanted.
         self.stats = Stats()
+        self.draft_head: DraftHead | None = None
         self._weights: WeightWatch | None = None
+        self._had_calls = False  # Since the last step. Any call may change the weights.
         self._pending: PendingBurstOutput | None = None
         self._leading: list[Burst] = []  # Ahead of the current stock step.
         self._preparations = Preparations()
@@ -72,6 +75,15 @@ class ZeroModelRunner(BaseRunner):
         # The last burst's requests and draft count, until vLLM has been told of them.
         self._drafted: tuple[list[str], int] | None = None
 
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        wanted = self.switches.overhead and not self.switches.stock_drafts
+        if wanted and self.speculator and config_blocker(self.vllm_config) is None:
+            with torch.inference_mode():
+                self.draft_head = DraftHead.for_runner(self, self.zero_device)
+            # vLLM sizes the KV cache by what this leaves.
+            self.model_memory_usage += self.draft_head.nbytes if self.draft_head else 0
+
     @torch.inference_mode()
     def start_executor(self, device_blocker: str | None = None) -> None:
         """Record the rounds and check them, or find out why not. Needs the KV cache."""
@@ -81,6 +93,7 @@ class ZeroModelRunner(BaseRunner):
             config_blocker(self.vllm_config) or device_blocker or model_blocker(self)
         )
         if self.blocker is not None:
+            self.draft_head = None
             return
         ranks, failure = TensorParallelRanks(), "recording failed"
         try:
@@ -99,6 +112,7 @@ class ZeroModelRunner(BaseRunner):
 
     def finish_bursts(self) -> None:
         """Wait until nothing in flight reads the device's memory."""
+        self._had_calls = True
         if self.executor is not None:
             self.executor.drain()
 
@@ -107,7 +121,7 @@ class ZeroModelRunner(BaseRunner):
             self.executor.shutdown()
         if self._weights is not None:
             self._weights.close()
-        self.executor = self._weights = self._drafted = None
+        self.executor = self.draft_head = self._weights = self._drafted = None
         with suppress(AttributeError):
             del self.pipeline  # Frees its buffers.
 
@@ -127,6 +141,8 @@ class ZeroModelRunner(BaseRunner):
         kind = "unrecorded" if self.model_config.enforce_eager else "recorded"
         if self.speculative_config is not None:
             budget += f", drafting by {self.speculative_config.method}"
+        if self.draft_head is not None:
+            budget += f" with a 4-bit head of {self.draft_head.nbytes / 2**20:.0f} MiB"
         thread = "off" if switches.no_thread else "on"
         return (
             f"bursts of up to {switches.max_rounds} {kind} rounds{budget}, "
@@ -192,6 +208,7 @@ class ZeroModelRunner(BaseRunner):
         # Before the fence, so that on a CPU this overlaps the burst that is running.
         self._drop_stale_graphs()
         self._fence()
+        self._refresh_draft_head(scheduler_output)
         if self.executor is not None and plan.replaces_step:
             self._pending = self._burst(scheduler_output, plan)
             return None
@@ -330,6 +347,13 @@ class ZeroModelRunner(BaseRunner):
             self.executor.drain()
             self.executor.recordings.discard()
             self.release_graphs()
+
+    def _refresh_draft_head(self, step: SchedulerOutput) -> None:
+        """A trainer in this process changes weights without a call, between batches."""
+        if self.draft_head is not None and step.num_scheduled_tokens:
+            if self._had_calls or not step.scheduled_cached_reqs.req_ids:
+                self.draft_head.follow_weights()
+            self._had_calls = False
 
     def shutdown(self) -> None:
         self._stop_executor()

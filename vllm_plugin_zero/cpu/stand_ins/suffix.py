@@ -11,9 +11,9 @@ import numpy as np
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.noise import times
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
+from vllm_plugin_zero.cpu.kernels.repeats import longest_repeat, shared_tail
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
-from vllm_plugin_zero.cpu.stand_ins.ngram import longest_repeat, shared_tail
 
 _KEY_LENGTHS = (4, 2)
 _POSITION = 0xFFFFFFFF

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.sampling_params import SamplingType, StructuredOutputsParams
+from vllm.sampling_params import StructuredOutputsParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData
 
@@ -201,16 +201,7 @@ class Grammar(VllmStage, GuidingStage):
         self._fill_masks(places)
 
     def _may_force(self, query: Query) -> bool:
-        """Drafts may be replaced only where that cannot change the output: not with a
-        seed, and not if verification uses the drafter's probabilities."""
-        kind = query.params.sampling_type
-        return self.name in query.options and (
-            kind == SamplingType.GREEDY
-            or (
-                kind == SamplingType.RANDOM
-                and self.runner.speculator.draft_logits is None
-            )
-        )
+        return self.name in query.options and self.may_replace_drafts(query)
 
     def _force_drafts(self) -> None:
         """Let text that the grammar dictates take the place of the first drafts."""

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, repeat
@@ -19,6 +19,7 @@ from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.core.base import Trial
 from vllm_plugin_zero.upstream.runner import BaseRunner
+from vllm_plugin_zero.worker.self_check.drafts import DraftTally
 from vllm_plugin_zero.worker.self_check.made_up import MadeUpBatch, MadeUpRequest
 
 # These stages' trials make the first batch. After each of its bursts the last request
@@ -30,6 +31,9 @@ _TRUNCATING = "temperature", "top_k", "min_p"
 # Rounding moves an unlikely token's logprob further. So for each such distance below the
 # most likely token, the logprobs may differ by one more near-tie.
 _TAIL_DEPTH = 10
+# Drafts are compared once for these trials, or for this many prompts after a miss.
+_DRAFT_TRIALS = {f"drafter {n}": Trial(prompt=(100, 110 + n, 120 + n)) for n in range(4)}
+_DRAFT_PROMPTS = 12
 
 
 class _Tolerance(NamedTuple):
@@ -54,12 +58,17 @@ def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) ->
     plans = [StepPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
     first = {name: trials[name] for name in _FIRST_BATCH}
     others = {name: trial for name, trial in trials.items() if name not in first}
+    middle = StepPlan(2, counts[len(counts) // 2])
     runner.kv_connector.set_disabled(True)
     try:
         unchecked = [
-            *_check_all(runner, first, plans, ranks),
-            *_check_all(runner, others, [StepPlan(2, counts[len(counts) // 2])], ranks),
+            *_check_all(runner, first, plans, ranks, _check),
+            *_check_all(runner, others, [middle], ranks, _check),
         ]
+        if runner.get_draft_model() is not None:
+            plans = [StepPlan(2, counts[0])]
+            if _check_all(runner, _DRAFT_TRIALS, plans, ranks, _check_drafts):
+                unchecked.append("drafter")
     finally:
         runner.kv_connector.set_disabled(False)
     if unchecked:
@@ -71,7 +80,11 @@ def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) ->
 
 
 def _check_all(
-    runner: BaseRunner, trials: Mapping[str, Trial], plans: list[StepPlan], ranks: Ranks
+    runner: BaseRunner,
+    trials: Mapping[str, Trial],
+    plans: list[StepPlan],
+    ranks: Ranks,
+    check: Callable[..., None],
 ) -> list[str]:
     """In as few batches as fit. Returns the names of the trials that fit none."""
     drafts, gain = runner.num_speculative_steps, 1 + sum(plan.tokens for plan in plans)
@@ -91,7 +104,7 @@ def _check_all(
     if (size := min(ranks.gather(size))) < 1:
         return [*trials]
     for at in range(0, len(fitting), size):
-        _check(runner, batch, dict(fitting[at : at + size]), plans, ranks)
+        check(runner, batch, dict(fitting[at : at + size]), plans, ranks)
     return [name for name in trials if name not in dict(fitting)]
 
 
@@ -121,6 +134,24 @@ def _check(
         ranks.attempt(partial(_raise_first, failed))
         if not ranks.any(any(count + to_come >= needed for count in strikes.values())):
             return
+
+
+def _check_drafts(
+    runner: BaseRunner,
+    batch: MadeUpBatch,
+    trials: Mapping[str, Trial],
+    plans: list[StepPlan],
+    ranks: Ranks,
+) -> None:
+    tally = DraftTally()
+    for attempt in range(_DRAFT_PROMPTS // len(trials)):
+        varied = {name: _varied(trial, attempt) for name, trial in trials.items()}
+        for our, theirs in _decode_both(runner, batch, varied, plans, ranks):
+            tally.add(our, theirs, plans[-1].drafts)
+        if not ranks.any(bool(tally.misses)):
+            return
+    problem = tally.problem()
+    ranks.attempt(partial(_raise_first, {"drafter": problem} if problem else {}))
 
 
 def _varied(trial: Trial, attempt: int) -> Trial:

@@ -83,6 +83,7 @@ class MadeUpRequest:
     # If the engine returns them: each token's mask, and each decode step's first experts.
     masks: list[list[int]] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
+    drafts: list[int] = field(default_factory=list)  # For after its last token.
 
 
 class MadeUpBatch:
@@ -177,7 +178,10 @@ class MadeUpBatch:
     def _run(self, step: SchedulerOutput, requests: Sequence[MadeUpRequest]) -> None:
         self._runner.execute_model(step)
         output = self._runner.sample_tokens(self._masks(requests)).get_output()
+        states = self._runner.req_states
+        drafts = states.draft_tokens.tolist()
         for request in requests:
+            request.drafts = drafts[states.req_id_to_index[request.request_id]]
             index = output.req_ids.index(request.request_id)
             request.tokens += (tokens := output.sampled_token_ids[index])
             if output.sampling_masks is not None:
