@@ -15,11 +15,14 @@ HOST_BOUND_VOCAB = 512
 
 
 def parse_arguments(
-    description: str | None, parts: list[str], **numbers: int
+    description: str | None,
+    parts: list[str],
+    usual: list[str] | None = None,
+    **numbers: int,
 ) -> argparse.Namespace:
     os.environ.update(VLLM_NO_USAGE_STATS="1", VLLM_HOST_IP="127.0.0.1")
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--only", nargs="+", choices=parts, default=usual or parts)
     for name, default in (numbers or {"repeats": 7}).items():
         parser.add_argument(f"--{name}", type=int, default=default)
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
@@ -62,7 +65,9 @@ def served_host_bound_model(folder: Path) -> str:
     return path
 
 
-def host_bound_model(folder: Path, layers: int = 2, vocab: int = HOST_BOUND_VOCAB) -> str:
+def host_bound_model(
+    folder: Path, layers: int = 2, vocab: int = HOST_BOUND_VOCAB, hidden: int = 64
+) -> str:
     """A model so small that the host sets the pace, as it does on a fast GPU."""
     import torch
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -70,8 +75,8 @@ def host_bound_model(folder: Path, layers: int = 2, vocab: int = HOST_BOUND_VOCA
     torch.manual_seed(0)
     config = LlamaConfig(
         vocab_size=vocab,
-        hidden_size=64,
-        intermediate_size=128,
+        hidden_size=hidden,
+        intermediate_size=2 * hidden,
         num_hidden_layers=layers,
         num_attention_heads=4,
         num_key_value_heads=2,

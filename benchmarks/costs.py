@@ -72,6 +72,7 @@ class Costs(NamedTuple):
         flops = 2 * self.weights * load.tokens + self.pair_flops * load.pairs
         return moved / rates.bytes_per_second + flops / rates.flops
 
-    def head_seconds(self, rows: float, rates: Rates) -> float:
-        each = _BYTES / rates.bytes_per_second + 2 * rows / rates.flops
+    def head_seconds(self, rows: float, rates: Rates, share: float = 1) -> float:
+        """`share` of its bytes are read."""
+        each = share * _BYTES / rates.bytes_per_second + 2 * rows / rates.flops
         return self.head_weights * each

@@ -10,10 +10,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
 
 from tabulate import tabulate
+from transformers import AutoConfig
 
 from benchmarks import common, loads
 from benchmarks.costs import H100_LIMITS, Costs, Load
@@ -54,20 +56,25 @@ SET_UPS = {
 }
 
 
-@contextmanager
-def started(name: str, args: Namespace) -> Iterator[tuple[list[EngineProcess], Costs]]:
-    """Stock vLLM with its defaults, stock vLLM tuned, and the plugin."""
-    model, drafter, _ = SET_UPS[name]
-    config = save_config(model, args.out / model, tiny=False)
+def engine_kwargs(model: str, drafter: str | None, folder: Path) -> dict[str, Any]:
+    config = save_config(model, folder / model, tiny=False)
     kwargs: dict[str, Any] = {
-        "model": str(args.out / model),
+        "model": str(folder / model),
         "tokenizer": common.download(common.SMALL),
         "load_format": "dummy",
         "worker_extension_cls": CONTROLS,
         "gdn_prefill_backend": "triton",  # The mock cannot load FlashInfer's.
     }
     if drafter:
-        kwargs["speculative_config"] = save_drafter(drafter, config, args.out / drafter)
+        kwargs["speculative_config"] = save_drafter(drafter, config, folder / drafter)
+    return kwargs
+
+
+@contextmanager
+def started(name: str, args: Namespace) -> Iterator[tuple[list[EngineProcess], Costs]]:
+    """Stock vLLM with its defaults, stock vLLM tuned, and the plugin."""
+    model, drafter, _ = SET_UPS[name]
+    kwargs = engine_kwargs(model, drafter, args.out)
     off, _, on = off_and_on(kwargs)
     with ExitStack() as stack:
         engines = []
@@ -77,7 +84,7 @@ def started(name: str, args: Namespace) -> Iterator[tuple[list[EngineProcess], C
                 engine := stack.enter_context(closing(EngineProcess(mode, log)))
             )
             engine.facts["kv_blocks"] = engine.call(loads.kv_blocks)  # One at a time.
-        yield engines, Costs.of(config)
+        yield engines, Costs.of(AutoConfig.from_pretrained(kwargs["model"]))
 
 
 def check_limits(run: Figures, costs: Costs, width: int) -> None:

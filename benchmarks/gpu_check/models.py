@@ -22,8 +22,13 @@ SHAPES = {
     "Llama-3.1-8B": ("llama", 128256, 4096, 14336, 32, 32, 8, 128, False),
     "Qwen3.5-0.8B": ("qwen3_5_text", 248320, 1024, 3584, 24, 8, 2, 256, True),
 }
+# The GPU check leaves these out.
+_FURTHER_SHAPES = {
+    "Qwen3.5-4B": ("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, 256, True),
+}
 _FURTHER_FIELDS = {
     "Qwen3.5-0.8B": {"linear_num_value_heads": 16, "mtp_num_hidden_layers": 1},
+    "Qwen3.5-4B": {"linear_num_value_heads": 32, "mtp_num_hidden_layers": 1},
 }
 # From the published generation_config.json, which `vllm serve` applies.
 DEFAULT_SAMPLING = {
@@ -50,7 +55,8 @@ _ARCHITECTURES = {
 
 
 def save_config(name: str, folder: Path, tiny: bool) -> Any:
-    shape: dict[str, Any] = dict(zip(_FIELDS, SHAPES[name], strict=True))
+    values = (SHAPES | _FURTHER_SHAPES)[name]
+    shape: dict[str, Any] = dict(zip(_FIELDS, values, strict=True))
     shape["architectures"] = [_ARCHITECTURES[shape["model_type"]]]
     shape |= {"dtype": "bfloat16"} | _FURTHER_FIELDS.get(name, {})
     config = AutoConfig.for_model(**shape | (_TINY if tiny else {}))

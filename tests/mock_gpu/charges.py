@@ -9,6 +9,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from benchmarks.costs import H100, Costs, Load
 from tests.mock_gpu.native import library, state
 from vllm_plugin_zero.executor import ZeroOverheadExecutor
+from vllm_plugin_zero.stages.drafters.draft_head import MOST_ROWS
 
 
 class Meter:
@@ -16,16 +17,20 @@ class Meter:
 
     target = drafter = None
     slowdown = 1.0
+    copy_share = 1.0  # The bytes of the drafter's 4-bit head, against the real one's.
     # By the row of each request: the tokens in its KV cache.
     lengths = np.zeros(4096, int)
     rounds = ()  # For the burst that is being launched: the seconds of each half.
 
     @classmethod
-    def start(cls, config, slowdown):
+    def start(cls, runner, slowdown):
         """A device this many times slower stands for a host as many times faster."""
+        config = runner.vllm_config
         cls.target = Costs.of(config.model_config.hf_text_config)
         if speculation := config.speculative_config:
             cls.drafter = Costs.of_drafter(speculation.draft_model_config.hf_text_config)
+        if head := getattr(runner, "draft_head", None):
+            cls.copy_share = head.nbytes / (2 * cls.drafter.head_weights)
         cls.slowdown, state.launch_seconds = slowdown, slowdown * H100.launch_seconds
 
 
@@ -33,13 +38,13 @@ def spend(seconds):
     library.mock_spend(torch._C._cuda_getCurrentRawStream(0), Meter.slowdown * seconds)
 
 
-def drafting_seconds(load, rows, drafts):
+def drafting_seconds(load, rows, drafts, head_share=1):
     """The first pass takes all the target's tokens, and each later one a token a row."""
     if Meter.drafter is None:
         return 0.0
     first = Meter.drafter.forward_seconds(load, H100)
     later = Meter.drafter.forward_seconds(Load(rows, load.context, load.context), H100)
-    head = Meter.drafter.head_seconds(rows, H100)
+    head = Meter.drafter.head_seconds(rows, H100, head_share)
     return first + head + max(drafts - 1, 0) * (later + head)
 
 
@@ -77,7 +82,8 @@ def price_burst(context, live, rounds, shape):
     load = Load(shape.tokens, context, context * shape.width, live * (1 + shape.width))
     scoring = Meter.target.forward_seconds(load, H100)
     scoring += Meter.target.head_seconds(shape.tokens, H100)
-    return scoring, drafting_seconds(load, shape.batch_size, shape.drafts)
+    share = Meter.copy_share if shape.batch_size <= MOST_ROWS else 1
+    return scoring, drafting_seconds(load, shape.batch_size, shape.drafts, share)
 
 
 def replay(executor, original, recording, *args):

@@ -17,6 +17,7 @@ from tests.mock_gpu import charges
 from tests.mock_gpu.charges import Meter
 from tests.mock_gpu.native import state
 from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
+from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.grammar.stage import RECENT, Grammar
 from vllm_plugin_zero.stages.options.logprobs import Logprobs
 from vllm_plugin_zero.worker import runner as our_runner
@@ -150,7 +151,7 @@ class Controls:
     """A worker extension, for `collective_rpc`."""
 
     def start_charging(self, slowdown):
-        Meter.start(self.vllm_config, slowdown)
+        Meter.start(self.model_runner, slowdown)
 
     def busy_seconds(self):
         return state.busy_seconds
@@ -168,3 +169,4 @@ def install():
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
     our_runner.self_check = lambda *args: None  # There are no logits to compare.
+    DraftHead._repack = lambda head: None  # Nor weights, which would seem to change.
