@@ -160,6 +160,18 @@ def test_a_short_head_or_none_is_left_alone(tmp_path, name):
         assert engine.runner.draft_head is None
 
 
+@pytest.mark.cpu
+def test_a_head_that_cannot_be_packed_costs_only_its_gain(tmp_path, zero_log):
+    packing = "vllm_plugin_zero.cpu.stage_kernels.draft_head.pack_head"
+    with (
+        patch(packing, side_effect=MemoryError("no room")),
+        start(*drafting_for_itself(tmp_path)) as engine,
+        engine.bursts_of(8, K),
+    ):
+        assert acceptance(engine, greedy(20)) > 0.9
+    assert "Drafts keep their full head: no room" in zero_log.text
+
+
 @pytest.mark.parametrize(
     ("fault", "draft"), [(faults.wrong_draft_head, 1), (faults.later_drafts_skipped, 2)]
 )

@@ -78,11 +78,19 @@ class ZeroModelRunner(BaseRunner):
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
         wanted = self.switches.overhead and not self.switches.stock_drafts
-        if wanted and self.speculator and config_blocker(self.vllm_config) is None:
-            with torch.inference_mode():
-                self.draft_head = DraftHead.for_runner(self, self.zero_device)
-            # vLLM sizes the KV cache by what this leaves.
-            self.model_memory_usage += self.draft_head.nbytes if self.draft_head else 0
+        if not wanted or not self.speculator or config_blocker(self.vllm_config):
+            return
+        try:
+            TensorParallelRanks().attempt(self._pack_draft_head)
+        except Exception as error:
+            logger.warning("Drafts keep their full head: %s", error, exc_info=True)
+            self.draft_head = None
+        # vLLM sizes the KV cache by what this leaves.
+        self.model_memory_usage += self.draft_head.nbytes if self.draft_head else 0
+
+    @torch.inference_mode()
+    def _pack_draft_head(self) -> None:
+        self.draft_head = DraftHead.for_runner(self, self.zero_device)
 
     @torch.inference_mode()
     def start_executor(self, device_blocker: str | None = None) -> None:
