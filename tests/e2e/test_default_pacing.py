@@ -71,7 +71,7 @@ def draw(rng, special):
 
 
 def play(model, options, requests):
-    """Runs in a process of its own, and so does its engine."""
+    """The engine runs in a process of its own."""
     with start(
         model, env=gpu_pacing.ENV | OWN_PROCESS, bursts=False, **options
     ) as engine:
@@ -107,16 +107,18 @@ def test_answers_are_stock_vllms(llama, tmp_path, set_up):
     ours = options | gpu_pacing.OPTIONS | {"disable_log_stats": False}
     ours["speculative_config"] = drafter | {"num_speculative_tokens": 2}
     destroy_model_parallel()
-    with ProcessPoolExecutor(1, CONTEXT) as pool:
-        playing = pool.submit(play, model, ours, requests)
-        with start(model, on=False, **options) as stock:
-            expected = stock.llm.generate(
-                [request["prompt"] for request in requests],
-                [request["params"] for request in requests],
-                lora_request=[request.get("lora_request") for request in requests],
-                use_tqdm=False,
-            )
-        outputs, counters, stats = playing.result()
+    if CUDA:  # vLLM spawns the engine's process, since CUDA does not survive a fork.
+        outputs, counters, stats = play(model, ours, requests)
+    else:
+        with ProcessPoolExecutor(1, CONTEXT) as pool:
+            outputs, counters, stats = pool.submit(play, model, ours, requests).result()
+    with start(model, on=False, **options) as stock:
+        expected = stock.llm.generate(
+            [request["prompt"] for request in requests],
+            [request["params"] for request in requests],
+            lora_request=[request.get("lora_request") for request in requests],
+            use_tqdm=False,
+        )
 
     for index, theirs in enumerate(expected):
         if index % 7 == 2 and not (index in outputs and outputs[index].finished):

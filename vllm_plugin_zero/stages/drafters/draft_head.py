@@ -36,6 +36,9 @@ class DraftHead:
         model, config = runner.get_draft_model(), runner.model_config
         if model is None or config.head_dtype != config.dtype:
             return None
+        # A block drafter reads its head only once, and may reorder the logits after it.
+        if runner.speculator.num_query_per_req > 1:
+            return None
         layers = {
             layer: None
             for name, layer in model.named_modules(remove_duplicate=False)
