@@ -61,3 +61,15 @@ def test_a_prompt_of_one_token_gets_a_tile_schedule_that_fits(tmp_path):
         assert engine.stats["burst_tokens"] > 0
     for index, prompt in enumerate(prompts):
         assert max(models.transformers_gaps(model, prompt, answers[index].tokens)) < 0.3
+
+
+@pytest.mark.mock_gpu
+def test_vllm_still_needs_the_schedule_of_a_sliding_window_fitted(tmp_path):
+    """The families' tests run this model with the patch."""
+    from tests.mock_gpu.native import take_violations
+
+    with (
+        patch("vllm_plugin_zero.cuda.flash_metadata._as_captured", lambda _, same: same),
+        cuda_engine(FAMILIES["Mistral"](tmp_path), bursts=False, **UNCOMPILED),
+    ):
+        assert "of another layout" in str(take_violations())

@@ -7,13 +7,10 @@ can take gigabytes, which vLLM's memory profile never sees. Bursts make such ste
 likely: requests join in groups, and booked tokens count as context.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.utils.math_utils import cdiv
 from vllm.utils.platform_utils import num_compute_units
-
-from vllm_plugin_zero.hijack import apply_hijack
 
 # vLLM leaves torch 512 MiB beyond its measured peak, which fragmentation needs too.
 MOST_BYTES = 128 << 20
@@ -23,27 +20,16 @@ _TILE = 128
 _BALANCING_SPLITS = 5
 
 
-def install() -> None:
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
-
-    reason = "keep FlashAttention 3's splits within the memory that vLLM leaves free"
-    apply_hijack(
-        FlashAttentionMetadataBuilder, "build", _build, mode="wrap", reason=reason
-    )
-
-
-def _build(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
-    metadata = original(self, *args, **kwargs)
+def limit_splits(builder: Any, metadata: Any) -> None:
     # Layers with different windows have no `aot_schedule`, but a limit for graphs.
-    is_version_3 = self.aot_schedule or self.max_num_splits
+    is_version_3 = builder.aot_schedule or builder.max_num_splits
     if not is_version_3 or metadata.max_num_splits or not metadata.num_actual_tokens:
-        return metadata
-    split_bytes = 4 * metadata.num_actual_tokens * self.num_heads_q * self.headdim
+        return
+    split_bytes = 4 * metadata.num_actual_tokens * builder.num_heads_q * builder.headdim
     fitting = max(MOST_BYTES // split_bytes, 1)
-    if _expected_splits(self, metadata) > fitting:
+    if _expected_splits(builder, metadata) > fitting:
         # Without a tile schedule, the kernel makes its own for this number of splits.
         metadata.max_num_splits, metadata.scheduler_metadata = fitting, None
-    return metadata
 
 
 def _expected_splits(builder: Any, metadata: Any) -> int:

@@ -7,7 +7,7 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.config import is_zero_no_thread
-from vllm_plugin_zero.cuda import split_scratch
+from vllm_plugin_zero.cuda import flash_metadata
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
@@ -50,7 +50,7 @@ class ZeroCudaRunner(ZeroModelRunner):
 
 class ZeroCudaWorker(ZeroWorker):
     def make_model_runner(self) -> ZeroCudaRunner:
-        split_scratch.install()
+        flash_metadata.install()
         device = CudaDevice(self.device, self.vllm_config, not is_zero_no_thread())
         device.use_dedicated_stream()  # Before the runner notes its main stream.
         return ZeroCudaRunner(self.vllm_config, device)
