@@ -107,8 +107,9 @@ def large_vocabulary(args: Namespace) -> None:
     common.verdict("against plain bursts", speedup, at_least=1.5)
 
 
-def _device_seconds(llm: Any) -> float:
-    run = [loads.offer(llm, loads.Traffic(None, 4), 1, seed) for seed in range(2)][-1]
+def _device_seconds(engine: EngineProcess) -> float:
+    """Of the second run, since the first warms up."""
+    _, run = (engine.call(loads.offer, loads.Traffic(None, 4), 1, n) for n in range(2))
     return run["seconds"] * (1 - run["idle"])
 
 
@@ -119,7 +120,7 @@ def on_the_model(args: Namespace) -> None:
         off, _, on = off_and_on(kwargs)
         with closing(EngineProcess(off)) as stock, closing(EngineProcess(on)) as ours:
             _ = stock.facts, ours.facts
-            ratio = stock.call(_device_seconds) / ours.call(_device_seconds)
+            ratio = _device_seconds(stock) / _device_seconds(ours)
         common.verdict(f"{name}, against stock's step", ratio, at_least=wanted)
 
 
