@@ -126,6 +126,7 @@ def test_vllm_knows_our_variables(monkeypatch):
     ("on", "line"),
     [(True, "bursts of up to 16 recorded rounds"), (False, "VLLM_ZERO_OVERHEAD is off")],
 )
+@pytest.mark.usefixtures("stock")  # A first engine in the process drops the handler.
 def test_one_line_says_what_is_active(llama, zero_log, on, line):
     with Engine(llama, on=on) as engine:
         engine.generate([[5]], greedy(4))
