@@ -18,6 +18,7 @@ from vllm.platforms import current_platform
 
 from tests import mock_gpu, models
 from tests.engines import Engine
+from tests.mock_gpu.detours import detours
 from vllm_plugin_zero.log import logger
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -65,6 +66,12 @@ def no_write_past_a_requests_tokens():
         assert (lengths <= states.all_token_ids.gpu.shape[1]).all()
 
     with patch.object(ZeroModelRunner, "postprocess_sampled", checked):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def ways_round_what_the_mock_gpu_lacks():
+    with detours():
         yield
 
 

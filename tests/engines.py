@@ -1,5 +1,6 @@
 """A real vLLM engine in the test's process, with its parts within reach."""
 
+import json
 import os
 from collections import Counter
 from contextlib import contextmanager
@@ -23,6 +24,16 @@ needs_draft_temperature = pytest.mark.skipif(
 def slow(*values):
     """A test's parameters that the quick tier leaves out."""
     return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def as_flags(options):
+    """`LLM`'s arguments as those of `vllm serve`."""
+    flags = []
+    for name, value in options.items():
+        flags.append(f"--{name.replace('_', '-')}")
+        if value is not True:
+            flags.append(json.dumps(value) if isinstance(value, dict) else str(value))
+    return flags
 
 
 class Answer(NamedTuple):

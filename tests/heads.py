@@ -117,7 +117,7 @@ def _gemma4(folder):
     )
     text = config.to_dict() | {"num_hidden_layers": 2, "num_kv_shared_layers": 2}
     text |= {"layer_types": config.layer_types[:2], "vocab_size_per_layer_input": 0}
-    text["per_layer_config"] = {"1": {"head_dim": 64}}
+    text["per_layer_config"] = {"1": {"head_dim": 512}}
     head = {}
     for index in range(2):
         layer = _quiet_layer(weights, index, f"model.layers.{index}.")

@@ -158,7 +158,7 @@ def transformers_greedy(folder, prompt, count):
     return tokens[0, len(prompt) :].tolist()
 
 
-def save_vision_model(folder):
+def save_vision_model(folder, **text):
     """LLaVA, with "~" as its image token."""
     tokenizer = byte_tokenizer()
     tokenizer.add_special_tokens({"additional_special_tokens": ["~"]})
@@ -172,7 +172,7 @@ def save_vision_model(folder):
     )
     config = transformers.LlavaConfig(
         vision_config=vision,
-        text_config=transformers.LlamaConfig(**SHAPE),
+        text_config=transformers.LlamaConfig(**SHAPE | text),
         image_token_index=tokenizer.convert_tokens_to_ids("~"),
     )
     save_randomised(folder, transformers.LlavaForConditionalGeneration, config)

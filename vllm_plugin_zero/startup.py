@@ -83,6 +83,10 @@ def activate() -> None:
     elif switches.overhead and not ours:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
+    from vllm_plugin_zero.serving import start
+
+    if os.environ.get("VLLM_USE_RUST_FRONTEND", "auto").strip().lower() == "auto":
+        start.leave_the_choice_of_frontend()
     if ours or platform.startswith("vllm.platforms.cuda."):
         from vllm_plugin_zero.serving import stop_sequences, stream_status
 
@@ -93,6 +97,7 @@ def activate() -> None:
         from vllm_plugin_zero.upstream import patches
 
         patches.apply()
+        start.keep_quiet_about_our_scheduler()
         admission.apply()
         undecodable.apply()
         failed_requests.apply()

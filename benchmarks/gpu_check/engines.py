@@ -71,7 +71,8 @@ class Engines:
             kwargs["gpu_memory_utilization"] = share = self._share(model)
             while share + sum(self._share(name) for name, _ in self._running) > 0.95:
                 self._running.pop(next(iter(self._running))).close()
-        switch = {"VLLM_ZERO_OVERHEAD": str(int(mode == "on"))}
+        switch = {"VLLM_ZERO_OVERHEAD": str(int(mode.startswith("on")))}
+        switch["VLLM_BATCH_INVARIANT"] = str(int(mode.endswith("invariant")))
         options = DEEP_QUEUE if mode == "deep queue" else {}
         free = torch.cuda.mem_get_info()[0] if self.gpu else 0
         # Listed at once, so that it is ended if its start-up runs out of time.

@@ -46,6 +46,24 @@ def tokens(engines: Engines) -> Outcome:
     return {"summary": lines} | ({} if sound else {"status": "failed"})
 
 
+def invariant(engines: Engines) -> Outcome:
+    """With batch invariance any difference is a fault, so whole batches must agree."""
+    if not engines.gpu:
+        return {"summary": ["VLLM_BATCH_INVARIANT needs a GPU"]}
+    off, on = (engines.get(FIRST, f"{mode}, invariant") for mode in ("off", "on"))
+    lines, sound, batch = [], True, engines.batches[1]
+    for name, options in _TOKEN_CHECKS.items():
+        workload = _workload(engines, FIRST, batch, **options)
+        expected, ours = off.run(workload).tokens, on.run(workload)
+        same = sum(a == b for a, b in zip(expected, ours.tokens, strict=True))
+        bursts = ours.counters.get("burst_tokens", 0)
+        sound &= same == batch and bursts > 0
+        lines.append(
+            f"{name}: {same} of {batch} answers equal stock's ({bursts} tokens from bursts)"
+        )
+    return {"summary": lines} | ({} if sound else {"status": "failed"})
+
+
 def decode(model: str, engines: Engines) -> Outcome:
     # Random drafts are all rejected. With a seed, the plugin still verifies them.
     options = {"seed": 0} if "+" in model else {}
@@ -111,6 +129,7 @@ def profile(engines: Engines) -> Outcome:
 
 STAGES: dict[str, Callable[[Engines], Outcome]] = {
     "tokens": tokens,
+    "invariant": invariant,
     "first-token": first_token,
     "clients": clients,
     "profile": profile,

@@ -25,6 +25,8 @@ UNCOMPILED = {
         "moe_backend": "triton",  # FlashInfer would download its kernels.
     },
     "gdn_prefill_backend": "triton",
+    "kda_prefill_backend": "triton",
+    "kda_decode_backend": "triton",
     "kv_cache_memory_bytes": 1 << 23,
 }
 

@@ -35,14 +35,13 @@ def test_a_read_before_a_guarded_table_faults(index):
     assert (result == 3, "faulted" in complaints) == (index > 0, index < 0)
 
 
-def test_positions_after_an_image_stay_inside_qwen35s_rotary_table(tmp_path, monkeypatch):
+def test_positions_after_an_image_stay_inside_qwen35s_rotary_table(tmp_path):
     family, initialise = "Qwen3.5-VL", MRotaryEmbedding.__init__
 
     def with_guards(layer, *args, **kwargs):
         initialise(layer, *args, **kwargs)
         layer.cos_sin_cache = guarded(layer.cos_sin_cache)
 
-    monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.has_flashinfer", bool)
     destroy_model_parallel()
     options = UNCOMPILED | {
         "limit_mm_per_prompt": {"video": 0},

@@ -41,18 +41,16 @@ def started(name, folder, **speculation):
     if "VL" in name:
         options["limit_mm_per_prompt"] = {"video": 0}
     destroy_model_parallel()  # The groups of a dense engine have none for experts.
-    with pytest.MonkeyPatch.context() as patcher:
-        if mock_gpu.is_active():  # FlashInfer's norm and FlashAttention 4 have no twins.
-            patcher.setattr("vllm.models.qwen3_5.nvidia.model.has_flashinfer", bool)
-            options |= {"attention_backend": "TRITON_ATTN"} if "Gemma" in name else {}
-        start = (
-            cuda_engine(target, **UNCOMPILED | options)
-            if CUDA
-            else Engine(target, **options)
-        )
-        with start as engine:
-            engine.name, engine.target = name, target
-            yield engine
+    if mock_gpu.is_active() and "Gemma" in name:  # It lacks FlashAttention 4.
+        options["attention_backend"] = "TRITON_ATTN"
+    start = (
+        partial(cuda_engine, **UNCOMPILED | options)
+        if CUDA
+        else partial(Engine, **options)
+    )
+    with start(target) as engine:
+        engine.name, engine.target = name, target
+        yield engine
 
 
 @pytest.fixture(scope="module", params=[n if n in QUICK else slow(n) for n in NAMES])

@@ -1,4 +1,7 @@
-"""A tiny random model of each family in docs/models.md."""
+"""A tiny random model of each family in docs/models.md that transformers can run.
+
+Each keeps a published checkpoint's head sizes and ratio, by which vLLM picks kernels.
+"""
 
 from functools import partial
 
@@ -25,6 +28,17 @@ DELTA = {
     "linear_value_head_dim": 32,
 }
 _VISION = {"hidden_size": 64, "intermediate_size": 64}
+_PUBLISHED_DELTA = DELTA | {
+    "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+    "max_position_embeddings": 1024,
+}
+
+
+def _heads(size, ratio):
+    return {"head_dim": size, "num_attention_heads": ratio, "num_key_value_heads": 1}
 
 
 def _text(model_type, **overrides):
@@ -39,14 +53,14 @@ def _tokenizer(**named):
     return tokenizer, {n: tokenizer.convert_tokens_to_ids(t) for n, t in named.items()}
 
 
-def _save_qwen_vl(folder, model_class, text, vision):
+def _save_qwen_vl(folder, model_class, text, vision, sections):
     tokenizer, ids = _tokenizer(
         image_token="<|image_pad|>",
         video_token="<|video_pad|>",
         vision_start_token="<|vision_start|>",
         vision_end_token="<|vision_end|>",
     )
-    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [6, 5, 5]}
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": sections}
     config = model_class.config_class(
         text_config=SHAPE
         | text
@@ -74,13 +88,14 @@ def _save_qwen_vl(folder, model_class, text, vision):
 
 def save_qwen3_vl(folder):
     model_class = transformers.Qwen3VLForConditionalGeneration
-    return _save_qwen_vl(folder, model_class, {}, {"deepstack_visual_indexes": [0]})
+    vision = {"deepstack_visual_indexes": [0]}
+    return _save_qwen_vl(folder, model_class, _heads(128, 2), vision, [24, 20, 20])
 
 
 def save_qwen3_5_vl(folder):
-    text = DELTA | {"max_position_embeddings": 1024}
-    text["head_dim"] = 128  # A quarter of which is rotated.
-    return _save_qwen_vl(folder, transformers.Qwen3_5ForConditionalGeneration, text, {})
+    model_class = transformers.Qwen3_5ForConditionalGeneration
+    text = _PUBLISHED_DELTA | _heads(256, 4)  # A quarter of each head is rotated.
+    return _save_qwen_vl(folder, model_class, text, {}, [11, 11, 10])
 
 
 def save_gemma4(folder):
@@ -105,13 +120,14 @@ def save_gemma4(folder):
     ids = {f"{n}_id": tokenizer.convert_tokens_to_ids(t) for n, t in named.items()}
     config = transformers.Gemma4Config(
         text_config=SHAPE
+        | _heads(256, 2)
         | {
             "vocab_size": 264,
             "sliding_window": 20,
             # The last layer's view of an image could change no later token.
             "num_hidden_layers": 4,
             "layer_types": _WINDOWS["layer_types"] * 2,
-            "global_head_dim": 64,
+            "global_head_dim": 512,
             "hidden_size_per_layer_input": 0,
             "use_bidirectional_attention": "vision",
             "tie_word_embeddings": False,
@@ -148,7 +164,10 @@ def save_gemma3(folder):
     )
     tokenizer.add_tokens(["\n" * count for count in range(1, 5)])
     config = transformers.Gemma3Config(
-        text_config=SHAPE | _WINDOWS | {"vocab_size": 264, "sliding_window": 8},
+        text_config=SHAPE
+        | _WINDOWS
+        | _heads(256, 2)
+        | {"vocab_size": 264, "sliding_window": 8},
         vision_config=_VISION
         | {
             "num_hidden_layers": 2,
@@ -176,62 +195,79 @@ def save_gemma3(folder):
 
 
 FAMILIES = {
-    "Llama": _text("llama"),
-    "Mistral": _text("mistral", sliding_window=20),
+    "Llama": _text("llama", **_heads(128, 4)),
+    "Mistral": _text("mistral", sliding_window=20, **_heads(128, 4)),
     "Qwen2": _text(
-        "qwen2", use_sliding_window=True, sliding_window=20, max_window_layers=1
+        "qwen2",
+        use_sliding_window=True,
+        sliding_window=20,
+        max_window_layers=1,
+        **_heads(128, 7),
     ),
-    "Qwen3": _text("qwen3"),
-    "GPT-2": _text("gpt2"),
+    "Qwen3": _text("qwen3", **_heads(128, 2)),
+    "GPT-2": _text("gpt2", n_head=1),
     "Granite": _text(
-        "granite", head_dim=16, logits_scaling=0.5, attention_multiplier=0.2
+        "granite",
+        hidden_size=256,
+        initializer_range=0.1,
+        logits_scaling=0.5,
+        attention_multiplier=0.2,
+        **_heads(64, 4),
     ),
-    "Gemma 2": _text("gemma2", attn_logit_softcapping=1.0),
+    "Gemma 2": _text("gemma2", attn_logit_softcapping=1.0, **_heads(256, 2)),
     "Gemma 4, text": _text(
         "gemma4_text",
         sliding_window=20,
         num_hidden_layers=4,
         layer_types=_WINDOWS["layer_types"] * 2,
         num_kv_shared_layers=2,
-        global_head_dim=64,
+        global_head_dim=512,
+        **_heads(256, 4),
         hidden_size_per_layer_input=16,
         vocab_size_per_layer_input=256,
         tie_word_embeddings=False,
     ),
-    "Mixtral": _text("mixtral", num_local_experts=4, **_EXPERTS),
-    "Qwen3-MoE": _text("qwen3_moe", num_experts=8, moe_intermediate_size=128, **_EXPERTS),
+    "Mixtral": _text("mixtral", num_local_experts=4, **_EXPERTS | _heads(128, 4)),
+    "Qwen3-MoE": _text(
+        "qwen3_moe", num_experts=8, moe_intermediate_size=128, **_EXPERTS | _heads(128, 8)
+    ),
     "ERNIE 4.5": _text(
         "ernie4_5_moe",
         moe_num_experts=8,
         moe_k=2,
+        **_heads(128, 5),
         moe_intermediate_size=128,
         moe_num_shared_experts=0,
         tie_word_embeddings=False,
     ),
-    "gpt-oss": _text("gpt_oss", num_local_experts=4, **_EXPERTS | _WINDOWS),
-    "Qwen3.5": _text("qwen3_5_text", max_position_embeddings=1024, **DELTA),
+    "gpt-oss": _text(
+        "gpt_oss", num_local_experts=4, **_EXPERTS | _WINDOWS | _heads(64, 8)
+    ),
+    "Qwen3.5": _text("qwen3_5_text", **_PUBLISHED_DELTA | _heads(256, 4)),
     "LFM2": _text(
         "lfm2",
         layer_types=["conv", "full_attention"],
-        num_attention_heads=2,
-        conv_dim=HIDDEN,
-        block_dim=HIDDEN,
+        **dict.fromkeys(["hidden_size", "conv_dim", "block_dim"], 256),
+        initializer_range=0.1,
+        **_heads(64, 4),
     ),
     "Mamba-2": _text(
         "mamba2",
         intermediate_size=2 * HIDDEN,
-        num_heads=4,
+        num_heads=2,
+        head_dim=64,
         n_groups=1,
-        state_size=16,
+        state_size=128,
         chunk_size=64,
     ),
     "Nemotron-H": _text(
         "nemotron_h",
         hybrid_override_pattern="M*",
-        mamba_num_heads=4,
-        mamba_head_dim=32,
+        mamba_num_heads=2,
+        mamba_head_dim=64,
         n_groups=1,
-        ssm_state_size=16,
+        ssm_state_size=128,
+        **_heads(128, 4),
         chunk_size=64,
     ),
     "DeepSeek-V3": _text(
@@ -242,7 +278,7 @@ FAMILIES = {
         first_k_dense_replace=2,
         n_routed_experts=8,
     ),
-    "LLaVA": save_vision_model,
+    "LLaVA": partial(save_vision_model, **_heads(128, 1)),
     "Qwen3-VL": save_qwen3_vl,
     "Qwen3.5-VL": save_qwen3_5_vl,
     "Gemma 3": save_gemma3,

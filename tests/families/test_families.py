@@ -14,7 +14,9 @@ from vllm.platforms import current_platform
 from tests import mock_gpu
 from tests.cuda.engines import UNCOMPILED, assert_bursts_equal_stock_steps, cuda_engine
 from tests.e2e.options import assert_same_output
-from tests.engines import Engine, greedy
+from tests.engines import Engine, greedy, slow
+from tests.families.newest import NEWEST
+from tests.families.scenes import check_blocks_neighbours_and_prefixes, check_preemption
 from tests.families.shapes import FAMILIES, HYBRIDS, IMAGES
 from tests.models import random_prompts, transformers_greedy
 from vllm_plugin_zero.cli.verdict import judge
@@ -33,15 +35,18 @@ PIXELS = np.random.default_rng(0).integers(0, 256, (64, 96, 3), dtype=np.uint8)
 
 
 def test_the_table_is_complete():
-    assert [row[0] for row in ROWS] == list(FAMILIES)
+    assert [row[0] for row in ROWS] == [*FAMILIES, *NEWEST]
 
 
 @pytest.mark.parametrize(
     ("family", "cuda", "evidence", "cpu"), ROWS, ids=[r[0] for r in ROWS]
 )
-def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
-    model, claim = FAMILIES[family](tmp_path), cuda if CUDA else cpu
-    assert judge(model, ["--max-model-len", "128"]).outcome == claim
+def test_the_claim(tmp_path, family, cuda, evidence, cpu):
+    model, claim = (FAMILIES | NEWEST)[family](tmp_path), cuda if CUDA else cpu
+    found = judge([model, "--max-model-len", "128", "--dtype", "bfloat16"])
+    assert (found.outcome, found.doubt) == (claim, None)
+    if family in NEWEST:  # test_newest.py starts these.
+        return
     if CUDA and mock_gpu.is_active() and evidence == "expected":
         pytest.skip("the table says that this has not run")
     destroy_model_parallel()  # The groups of a dense engine have none for experts.
@@ -50,9 +55,7 @@ def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
             Engine(model)
         return
     options = {"limit_mm_per_prompt": {"video": 0}} if family in VIDEOS else {}
-    if "Qwen3.5" in family and mock_gpu.is_active():  # FlashInfer's norm has no twin.
-        monkeypatch.setattr("vllm.models.qwen3_5.nvidia.model.has_flashinfer", bool)
-    if family == "Gemma 4, text" and mock_gpu.is_active():  # Nor has FlashAttention 4.
+    if "Gemma 4" in family and mock_gpu.is_active():  # It lacks FlashAttention 4.
         options["attention_backend"] = "TRITON_ATTN"
     if family in HYBRIDS:  # Prefix caching needs room for whole blocks of state.
         options |= {"max_model_len": 256, "kv_cache_memory_bytes": 1 << 25}
@@ -75,6 +78,35 @@ def test_the_claim(tmp_path, monkeypatch, family, cuda, evidence, cpu):
             assert [answer.tokens for answer in answers] == expected
         if family in HYBRIDS:
             check_states(zero, model)
+        if family in ("Gemma 3", "Gemma 4") and CUDA:
+            check_blocks_neighbours_and_prefixes(zero)
+            check_preemption(zero)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("graphs", [UNCOMPILED, slow({})], ids=["none", "piecewise"])
+def test_drafts_where_images_rule_out_vllms_full_graphs(tmp_path, graphs):
+    model = FAMILIES["Gemma 3"](tmp_path)
+    drafts = {"method": "ngram", "num_speculative_tokens": 2, "prompt_lookup_min": 1}
+    options = graphs | {"speculative_config": drafts, "max_num_batched_tokens": 256}
+    with cuda_engine(model, **options) as engine, engine.bursts_of(3, 2):
+        if not engine.runner.attn_groups[0][0].backend.get_name().startswith("TRITON_F"):
+            pytest.skip("vLLM pairs no backends on this card")
+        assert not engine.runner.compilation_config.cudagraph_mode.has_full_cudagraphs()
+        prompt = {"prompt": f"see {IMAGES['Gemma 3']} here"}
+        prompt["multi_modal_data"] = {"image": Image.fromarray(PIXELS)}
+
+        def answer():
+            with engine.counting():
+                [output] = engine.llm.generate(
+                    prompt, greedy(16, allowed_token_ids=[7, 8])
+                )
+            return output.outputs[0].token_ids
+
+        with engine.stock_steps():
+            expected = answer()
+        assert answer() == expected
+        assert engine.stats["burst_tokens"] == 15 and engine.stats["accepted"] > 0
 
 
 @pytest.mark.cpu

@@ -15,6 +15,7 @@ import vllm.vllm_flash_attn  # noqa: F401  # Registers the operator that is patc
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.mock_gpu import family_twins  # noqa: F401  # Registers them.
 from tests.mock_gpu.native import library, state, twinned
 from tests.mock_gpu.ptx import compile_ptx
 from tests.mock_gpu.twins import twin_of
@@ -58,12 +59,15 @@ def run_with_twin(operator, args, kwargs):
     if (twin := twin_of(operator)) is None:
         library.mock_violation(f"{operator} has no twin".encode())
         raise NotImplementedError(f"{operator} has no twin on the mock GPU")
-    arguments = tree_map(alias, (tree_leaves(result), args, kwargs))
-    kept = _captured if torch.cuda.is_current_stream_capturing() else _queued
-    kept[twin_id := next(_ids)] = partial(twin, *arguments)
-    if library.mock_submit_twin(torch._C._cuda_getCurrentRawStream(0), twin_id):
-        raise RuntimeError(f"the twin of {operator} failed")
+    submit(operator, twin, tree_leaves(result), args, kwargs)
     return result
+
+
+def submit(name, twin, *arguments):
+    kept = _captured if torch.cuda.is_current_stream_capturing() else _queued
+    kept[twin_id := next(_ids)] = partial(twin, *tree_map(alias, arguments))
+    if library.mock_submit_twin(torch._C._cuda_getCurrentRawStream(0), twin_id):
+        raise RuntimeError(f"the twin of {name} failed")
 
 
 def reads_at_once(operator, args):

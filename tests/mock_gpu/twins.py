@@ -14,6 +14,7 @@ from tests.mock_gpu.native import library
 
 TWINS = {}
 PRODUCTS = {"aten::mm", "aten::addmm", "aten::bmm", "aten::linear", "aten::matmul"}
+FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
 
 
 def twin_of(operator):
@@ -30,6 +31,8 @@ def twin_of(operator):
             args, kwargs = tree_map_only(
                 torch.Tensor, torch.Tensor.double, (args, kwargs)
             )
+        if operator._overloadname == "dtype" and name in PRODUCTS:  # CUDA's alone.
+            return results[0].copy_(operator.overloadpacket(*args[:-1], **kwargs))
         values = tree_leaves(operator(*args, **kwargs))
         for result, value in zip(results, values, strict=True):
             if torch.is_tensor(result) and result.data_ptr() != value.data_ptr():
@@ -51,12 +54,24 @@ def require_unset(args, *names):
         raise NotImplementedError(f"the twin lacks {used}")
 
 
+def to_fp8(x):
+    return x.float().clamp(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
+
+
 @twin("aten::zero_")
 def zero(results, a):
     if a.self.is_contiguous():  # Without making a whole KV cache resident.
         library.mock_zero(a.self.data_ptr(), a.self.nbytes)
     else:
         a.self.zero_()
+
+
+def widened(x, scales, request, heads):
+    """With a copy for each query head. FP8 has a scale for each request and KV head."""
+    wide = x.double().repeat_interleave(heads // x.shape[1], 1)
+    if scales is None or x.itemsize > 1:
+        return wide
+    return wide * scales[request].repeat_interleave(heads // scales.shape[1])[:, None]
 
 
 def attend(out, a, table):
@@ -70,13 +85,13 @@ def attend(out, a, table):
         else:
             blocks = table[i, : -(-length // a.k.shape[1])].long()
             keys, values = (x[blocks].flatten(0, 1) for x in (a.k, a.v))
-        group = a.q.shape[1] // keys.shape[1]
-        keys, values = (
-            x[:length].double().repeat_interleave(group, 1) for x in (keys, values)
+        queries, keys, values = (
+            widened(x, getattr(a, f"{name}_descale", None), i, a.q.shape[1])
+            for name, x in zip(
+                "qkv", (a.q[first:end], keys[:length], values[:length]), strict=True
+            )
         )
-        scores = (
-            torch.einsum("qhd,khd->hqk", a.q[first:end].double(), keys) * a.softmax_scale
-        )
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * a.softmax_scale
         if (latent := getattr(a, "q_v", None)) is not None:  # MLA also scores its values.
             latent = latent[first:end].double()
             scores += torch.einsum("qhd,khd->hqk", latent, values) * a.softmax_scale
@@ -124,11 +139,15 @@ def flash_attention_2(results, a):
 
 @twin("_C_cache_ops::reshape_and_cache_flash")
 def write_cache(results, a):
-    assert a.key.dtype == a.key_cache.dtype
     [tokens] = torch.where(a.slot_mapping >= 0)
     slots, size = a.slot_mapping[tokens], a.key_cache.shape[1]
-    a.key_cache[slots // size, slots % size] = a.key[tokens]
-    a.value_cache[slots // size, slots % size] = a.value[tokens]
+    for cache, x, scale in (
+        (a.key_cache, a.key, a.k_scale),
+        (a.value_cache, a.value, a.v_scale),
+    ):
+        if a.kv_cache_dtype.startswith("fp8"):
+            x = to_fp8(x / scale.view(-1, 1)).view(cache.dtype)
+        cache[slots // size, slots % size] = x[tokens]
 
 
 @twin("_C_cache_ops::concat_and_cache_mla")
@@ -208,6 +227,19 @@ def choose_experts(results, a):
         a.topk_indices[a.is_padding[: len(experts)]] = -1
 
 
+@twin("_moe_C::grouped_topk")
+def choose_experts_of_one_group(results, a):
+    assert a.n_group == 1
+    scores = a.scores.float().sigmoid() if a.scoring_func else a.scores.float()
+    experts = (scores + a.bias).topk(a.topk).indices
+    weights = scores.gather(1, experts)
+    weights /= weights.sum(-1, True) if a.renormalize else 1
+    results[0].copy_(weights * a.routed_scaling_factor)
+    results[1].copy_(experts)
+    if a.is_padding is not None:
+        results[1][a.is_padding[: len(experts)]] = -1
+
+
 @twin("_moe_C::moe_align_block_size")
 def group_by_expert(results, a):
     require_unset(a, "maybe_expert_map", "scatter_idx")
@@ -229,12 +261,9 @@ def sum_experts(results, a):
     a.output.copy_(a.input.double().where(torch.as_tensor(used), 0).sum(1))
 
 
-FP8_MAX = torch.finfo(torch.float8_e4m3fn).max
-
-
 @twin("_C::static_scaled_fp8_quant")
 def quantise(results, a):
-    a.result.copy_((a.input.float() / a.scale).clamp(-FP8_MAX, FP8_MAX))
+    a.result.copy_(to_fp8(a.input.float() / a.scale))
 
 
 @twin("_C::dynamic_scaled_fp8_quant", "_C::dynamic_per_token_scaled_fp8_quant")

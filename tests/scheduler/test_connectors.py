@@ -158,4 +158,4 @@ def test_any_other_connector_keeps_stock_steps(llama):
         '{"kv_connector": "NixlPushConnector", "kv_role": "kv_both"}',
     )
     reason = "--kv-transfer-config.kv_connector NixlPushConnector"
-    assert judge(llama, flags)[:2] == ("stock step", reason)
+    assert judge([llama, *flags])[:2] == ("stock step", reason)

@@ -171,8 +171,8 @@ def test_a_change_under_a_feature_costs_only_its_engines(
     llama, tmp_path, edit, outcome, entry
 ):
     with patch_release(tmp_path, *edit):
-        assert judge(llama, []).outcome == "burst"
-        verdict = judge(llama, ["--speculative-config", json.dumps(NGRAM)])
+        assert judge([llama]).outcome == "burst"
+        verdict = judge([llama, "--speculative-config", json.dumps(NGRAM)])
     assert verdict.outcome == outcome
     assert entry in verdict.reason
 

@@ -61,18 +61,13 @@ def test_an_option_of_a_later_vllm(stock, options, flag):
     ],
 )
 def test_the_reason_is_the_flag(llama, flags, reason):
-    assert judge(llama, flags)[:2] == ("stock step", reason)
-
-
-def test_batch_invariance_means_stock_steps(llama, monkeypatch):
-    monkeypatch.setattr("vllm.envs.VLLM_BATCH_INVARIANT", True)
-    assert judge(llama, [])[:2] == ("stock step", "VLLM_BATCH_INVARIANT")
+    assert judge([llama, *flags])[:2] == ("stock step", reason)
 
 
 def test_listed_options_burst(llama):
     flags = "--seed 3 --no-enable-prefix-caching --scheduling-policy priority "
     flags += "--enable-lora --max-loras 3 --enable-mfu-metrics --stream-interval 4"
-    assert judge(llama, [*flags.split(), *speculating()]).outcome == "burst"
+    assert judge([llama, *flags.split(), *speculating()]).outcome == "burst"
 
 
 @pytest.mark.skipif(installed_release() != SUPPORTED[-1], reason="it lacks newer fields")

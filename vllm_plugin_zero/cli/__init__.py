@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from vllm_plugin_zero.cli import bench, doctor  # Not needed in an engine's process.
+    # Not needed in an engine's process.
+    from vllm_plugin_zero.cli import bench, census, doctor
 
     parser = argparse.ArgumentParser(prog="vllm-zero", description=__doc__)
     commands = parser.add_subparsers(required=True)
     bench.add_parser(commands)
     doctor.add_parser(commands)
+    census.add_parser(commands)
     args, rest = parser.parse_known_args(argv)
     try:
         return args.run(args, rest)

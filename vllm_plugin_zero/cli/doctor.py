@@ -10,9 +10,10 @@ from typing import Any
 
 from vllm_plugin_zero import startup
 from vllm_plugin_zero.cli import verdict
-from vllm_plugin_zero.cli.cards import CARDS
+from vllm_plugin_zero.cli.pasted import Command, read_command
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
 from vllm_plugin_zero.hijack import list_hijacks
+from vllm_plugin_zero.metrics.cards import CARDS
 from vllm_plugin_zero.upstream.releases import version_problem
 
 
@@ -26,10 +27,11 @@ def add_parser(commands: Any) -> None:
         help="check the installation",
         description="Checks versions, platform, switches, patches and the code of vLLM's "
         "that the plugin relies on. Exits with 1 on a problem. With a model, it says "
-        "instead whether that would burst; further flags are those of `vllm serve`.",
+        "instead whether that would burst, and what a GPU is likely to gain. It takes "
+        "the flags of `vllm serve`, or a whole pasted command, which it never runs.",
+        usage="%(prog)s [-h] [--device CARD] [MODEL [FLAG ...] | COMMAND | -]",
         allow_abbrev=False,
     )
-    parser.add_argument("model", nargs="?", help="a folder or hub name, before any flag")
     parser.add_argument(
         "--device", type=str.lower, choices=CARDS, help="judge a model for this GPU"
     )
@@ -37,13 +39,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
-    if args.model == "vllm" and len(rest) > 1 and rest[0] == "serve":  # A pasted command.
-        args.model, rest = rest[1], rest[2:]
-    if args.model is not None:
-        startup.described_card = args.device
-        return _judge(args.model, rest)
-    if rest or args.device:
-        raise ValueError(f"{' '.join(rest) or '--device'} needs a model before it")
+    if rest:
+        return _judge(read_command(rest), args.device)
+    if args.device:
+        raise ValueError("--device needs a model or a command")
     problems = 0
     for title, check in (
         ("Versions", _versions),
@@ -66,15 +65,25 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
     return int(problems > 0)
 
 
-def _judge(model: str, flags: list[str]) -> int:
-    os.environ["VLLM_ZERO_OVERHEAD"] = "1"
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    outcome, reason, warning = verdict.judge(model, flags)
+def _judge(command: Command, card: str | None) -> int:
+    os.environ.update({"VLLM_ZERO_OVERHEAD": "1"} | command.variables)
+    off = None if Switches.from_env().overhead else "VLLM_ZERO_OVERHEAD is off"
+    if "zero" not in os.environ.pop("VLLM_PLUGINS", "zero").split(","):
+        off = "VLLM_PLUGINS does not name zero"
+    verdict.prepare(card)
+    found = verdict.judge(command.flags)
+    if off is not None and found.outcome != "refused":
+        found = found._replace(outcome="stock step", reason=off)
+    from vllm_plugin_zero.cli.remarks import remarks  # It imports vLLM.
+
     would = {"burst": "burst", "stock step": "take stock steps", "refused": "be refused"}
-    print(f"On {verdict.device_name()}, {model} would {would[outcome]}: {reason}")
-    if warning:
-        print(f"Warning: {warning}")
-    return int(outcome == "refused")
+    place = f"On {verdict.device_name()}, {found.model}"
+    print(f"{place} would {would[found.outcome]}: {found.reason}")
+    if command.ignored:
+        print(f"Not taken into account: {', '.join(command.ignored)}")
+    for line in remarks(found):
+        print(line)
+    return int(found.outcome == "refused")
 
 
 def _versions() -> Iterator[str]:

@@ -55,15 +55,28 @@ def parse(
     return _parse(parser, parser, flags, own_flags)
 
 
-def parse_serve(model: str, flags: Sequence[str]) -> Any:
+def parse_serve(flags: Sequence[str]) -> Any:
     """As `vllm serve` does, with the server's own flags and `--config`."""
+    import yaml
     from vllm.entrypoints.common.cli_args import make_arg_parser
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = FlexibleArgumentParser()
     serve = make_arg_parser(parser.add_subparsers().add_parser("serve"))
-    parsed = _parse(parser, serve, ["serve", model, *flags], ["--device"])
-    parsed.model = model
+    serve.set_defaults(model=None)
+    # vLLM reads the file only if its name is a word of its own.
+    words = [
+        w for f in flags for w in (f.split("=", 1) if f.startswith("--config=") else [f])
+    ]
+    try:
+        parsed = _parse(parser, serve, ["serve", *words], ["--device"])
+    except (yaml.YAMLError, AttributeError, UnicodeError) as error:
+        raise ValueError(
+            f"--config is no YAML mapping of flags to values: {error}"
+        ) from None
+    parsed.model = parsed.model_tag or parsed.model
+    if parsed.model is None:
+        raise ValueError("the command names no model")
     return parsed
 
 

@@ -1,105 +1,117 @@
 """What would become of a model, told from its configuration alone."""
 
+import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
+from unittest.mock import patch
 
 import psutil
 
 from vllm_plugin_zero import startup
-from vllm_plugin_zero.cli.cards import CARDS, Card
 from vllm_plugin_zero.cli.engine_flags import parse_serve
 
 if TYPE_CHECKING:
     from vllm.config import ModelConfig, VllmConfig
 
-# With the builders that `stages/core/attention.py` knows.
-_BACKENDS = (
-    *("FLASH_ATTN", "TRITON_ATTN", "FLASH_ATTN_MLA", "FLASHMLA", "FLASHINFER_MLA"),
-    *("TOKENSPEED_MLA", "CUTLASS_MLA", "TRITON_MLA"),
-)
+    from vllm_plugin_zero.cli.skeleton import Skeleton
 
 
 class Verdict(NamedTuple):
     outcome: str  # "burst", "stock step" or "refused"
     reason: str
     warning: str | None = None
+    doubt: str | None = None  # Why the model's own classes could not be judged.
+    model: str = ""
+    config: "VllmConfig | None" = None
+    skeleton: "Skeleton | None" = None
 
 
-def judge(model: str, flags: Sequence[str]) -> Verdict:
-    from vllm import AsyncEngineArgs
-    from vllm.usage.usage_lib import UsageContext
+def prepare(card: str | None) -> None:
+    """Before vLLM is imported. `card` is a key of `CARDS`, or None for this machine."""
+    startup.described_card = card
+    os.environ["VLLM_ZERO_OVERHEAD"] = "1"
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    logging.captureWarnings(True)  # Those of the kernel libraries that vLLM imports.
+
+
+def judge(words: Sequence[str]) -> Verdict:
+    """For what follows `vllm serve`."""
+    from vllm.platforms import current_platform
 
     from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
     from vllm_plugin_zero.cpu.refusals import refusal_within
     from vllm_plugin_zero.engine.eligibility import config_blocker
 
-    parsed = parse_serve(model, flags)
-    graphs = None if _has_full_graphs(parsed) else "full CUDA graphs are off"
+    model = (parsed := parse_serve(words)).model
     try:
-        arguments = AsyncEngineArgs.from_cli_args(parsed)
-        config = arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+        config = _configure(parsed)
     except Exception as error:  # vLLM raises many kinds.
         if refusal := refusal_within(error):
-            return Verdict("refused", refusal)
+            return Verdict("refused", refusal, model=model)
         if "gguf" in model.lower() or any(Path(model).glob("*.gguf")):
-            return Verdict(
-                "refused", "GGUF is unsupported. Use a safetensors checkpoint."
-            )
+            reason = "GGUF is unsupported. Use a safetensors checkpoint."
+            return Verdict("refused", reason, model=model)
         raise ValueError(f"vLLM cannot configure {model}: {error}") from None
-    card = _card()
-    warning, reason = _too_large(config, card), config_blocker(config)
-    if card is not None:
-        if config.model_config.quantization in AT_LOAD:
-            return Verdict("refused", "that quantisation runs only on the CPU platform")
-        reason = reason or _gpu_blocker(config, card) or graphs
-    if reason is not None:
-        return Verdict("stock step", reason, warning)
-    reason = "nothing in its configuration prevents it; start-up checks the loaded model"
-    return Verdict("burst", reason, warning)
+    found = Verdict("burst", config_blocker(config) or "", model=model, config=config)
+    if current_platform.is_cuda() and config.model_config.quantization in AT_LOAD:
+        reason = "that quantisation runs only on the CPU platform"
+        return Verdict("refused", reason, model=model)
+    if current_platform.is_cuda() and not found.reason:
+        found = _on_a_gpu(config, found)
+    found = found._replace(warning=_too_large(config))
+    if found.reason:
+        return found._replace(outcome="stock step")
+    return found._replace(reason="nothing in its configuration prevents it")
+
+
+def _configure(parsed: Any) -> "VllmConfig":
+    from vllm import AsyncEngineArgs
+    from vllm.config import ReasoningConfig
+    from vllm.reasoning import ReasoningParserManager
+    from vllm.usage.usage_lib import UsageContext
+
+    if parsed.reasoning_parser and not parsed.reasoning_parser_plugin:
+        ReasoningParserManager.get_reasoning_parser(parsed.reasoning_parser)
+    # It would load the tokenizer, which a folder may lack and no verdict depends on.
+    with patch.object(ReasoningConfig, "initialize_token_ids"):
+        arguments = AsyncEngineArgs.from_cli_args(parsed)
+        return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
+
+
+def _on_a_gpu(config: "VllmConfig", found: Verdict) -> Verdict:
+    from vllm_plugin_zero.cli.skeleton import build_skeleton
+    from vllm_plugin_zero.engine.eligibility import graphs_blocker
+
+    if reason := graphs_blocker(config):
+        return found._replace(reason=reason)
+    try:
+        skeleton = build_skeleton(config)
+    except Exception as error:  # A model's own code can raise anything.
+        return found._replace(doubt=one_line(error))
+    return found._replace(reason=skeleton.blocker or "", skeleton=skeleton)
+
+
+def one_line(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())[:300]
 
 
 def device_name() -> str:
-    return card.name if (card := _card()) else "this machine's CPU"
-
-
-def _card() -> Card | None:
     from vllm.platforms import current_platform as platform
 
-    if startup.described_card is not None:
-        return CARDS[startup.described_card]
-    if not platform.is_cuda():
-        return None
-    name, major = platform.get_device_name(), platform.get_device_capability().major
-    return Card(f"this machine's {name}", major, platform.get_device_total_memory())
+    return (
+        f"an {platform.get_device_name()}" if platform.is_cuda() else "this machine's CPU"
+    )
 
 
-def _has_full_graphs(arguments: Any) -> bool:
-    """By the user's flags, since vLLM turns graphs off wherever there is no GPU."""
-    from vllm.config import CUDAGraphMode
+def _too_large(config: "VllmConfig") -> str | None:
+    from vllm.platforms import current_platform as platform
 
-    if arguments.enforce_eager:  # Rounds then run unrecorded.
-        return True
-    if isinstance(mode := arguments.compilation_config.cudagraph_mode, CUDAGraphMode):
-        return mode.decode_mode() == CUDAGraphMode.FULL
-    return int(arguments.optimization_level) >= 2
-
-
-def _gpu_blocker(config: "VllmConfig", card: Card) -> str | None:
-    model, chosen = config.model_config, config.attention_config.backend
-    if model.use_mla and getattr(model.hf_text_config, "index_topk", None):
-        return "sparse MLA attention"
-    fp8_cache = "fp8" in config.cache_config.cache_dtype
-    backend = chosen.name if chosen else card.default_attention(model.use_mla, fp8_cache)
-    # Only Blackwell has the FlashInfer kernel that needs no plan from the host.
-    bursts = backend in _BACKENDS or (backend, card.major) == ("FLASHINFER", 10)
-    return None if bursts else f"attention backend {backend}"
-
-
-def _too_large(config: "VllmConfig", card: Card | None) -> str | None:
     memory = psutil.virtual_memory().total
-    if card is not None:
-        each = card.memory + config.offload_config.uva.cpu_offload_gb * (1 << 30)
+    if platform.is_cuda():
+        offloaded = config.offload_config.uva.cpu_offload_gb * (1 << 30)
+        each = platform.get_device_total_memory() + offloaded
         memory = each * config.parallel_config.world_size_across_dp
     if (weights := _weight_bytes(config.model_config)) <= memory:
         return None

@@ -10,6 +10,8 @@ from vllm_plugin_zero.hijack import apply_hijack
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
+# Those with short convolutions or Qwen's gated delta rule.
+_RECURRENT = "lfm2", "qwen3_5", "qwen3_next"
 _ELSEWHERE = "Use a GPU, or vLLM's own CPU build."
 # They copy between a GPU's memory and the host's.
 _OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnector"
@@ -40,7 +42,6 @@ def _print_briefly(original: Callable[..., None], *exception: Any) -> None:
 def check(config: "VllmConfig") -> None:
     """Raise for all that can be told from the configuration."""
     # Imported late: this module loads before vLLM can be imported.
-    from vllm_plugin_zero.engine.setup import has_known_recurrence
     from vllm_plugin_zero.upstream import contract
 
     if (model := config.model_config) is None:
@@ -64,7 +65,7 @@ def check(config: "VllmConfig") -> None:
     )
     checks = [
         (
-            recurrent and not has_known_recurrence(model, mamba2=False),
+            recurrent and not text.model_type.startswith(_RECURRENT),
             f"{name}, which has state-space layers,",
             _ELSEWHERE,
         ),

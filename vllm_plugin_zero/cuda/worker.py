@@ -1,18 +1,20 @@
 """The CUDA worker, which records its rounds along with vLLM's own graphs."""
 
 from functools import partial
+from typing import Any
 
 import torch
-from vllm.config import CUDAGraphMode
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.config import is_zero_no_thread
-from vllm_plugin_zero.cuda import flash_metadata
+from vllm_plugin_zero.cuda import backends, flash_metadata
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
-from vllm_plugin_zero.engine.eligibility import config_blocker
+from vllm_plugin_zero.engine.eligibility import config_blocker, graphs_blocker
+from vllm_plugin_zero.engine.models import ATTENTION
 from vllm_plugin_zero.executor.recordings import start_up_shapes
 from vllm_plugin_zero.stages.pipeline import supersets
+from vllm_plugin_zero.worker.assembly import loaded_attention
 from vllm_plugin_zero.worker.runner import ZeroModelRunner
 from vllm_plugin_zero.worker.worker import ZeroWorker
 
@@ -24,6 +26,18 @@ _BYTES_PER_GRAPH = 2 << 20
 class ZeroCudaRunner(ZeroModelRunner):
     zero_device: CudaDevice
 
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        # Read before vLLM lowers it for a backend's sake. One that it lowers only for
+        # images can still record decoding.
+        self._graphs_blocker = graphs_blocker(self.vllm_config)
+        with backends.noting_demands() as self._demands:
+            super().load_model(*args, **kwargs)
+
+    def way_round(self) -> str:
+        if not str(self.blocker).startswith(ATTENTION):
+            return ""
+        return backends.way_round(self.vllm_config, loaded_attention(self), self._demands)
+
     def capture_model(self, *, profile_only: bool = False) -> int:
         """Recording here lets vLLM size the KV cache around our graphs too."""
         used = super().capture_model(profile_only=profile_only)
@@ -31,8 +45,7 @@ class ZeroCudaRunner(ZeroModelRunner):
             return used + self._estimate_round_bytes()
         free = torch.accelerator.get_memory_info()[0]
         self.zero_device.graph_manager = self.cudagraph_manager
-        full = self.compilation_config.cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
-        self.start_executor(None if full else "full CUDA graphs are off")
+        self.start_executor(self._graphs_blocker)
         torch.accelerator.empty_cache()
         return used + max(free - torch.accelerator.get_memory_info()[0], 0)
 

@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 
 from vllm import envs
-from vllm.config import VllmConfig
+from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
-from vllm_plugin_zero.engine.setup import has_known_recurrence, has_our_scheduler
+from vllm_plugin_zero.engine.setup import has_our_scheduler
 from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.options import unlisted_option
@@ -20,7 +20,7 @@ _CONNECTORS = (
 _VERIFIERS = "standard", "block"
 
 
-def first_reason(checks: Mapping[str, object]) -> str | None:
+def _first_reason(checks: Mapping[str, object]) -> str | None:
     return next((reason for reason, applies in checks.items() if applies), None)
 
 
@@ -31,19 +31,25 @@ def config_blocker(config: VllmConfig) -> str | None:
     return _listed_option_blocker(config) or unlisted_option(config)
 
 
+def graphs_blocker(config: VllmConfig) -> str | None:
+    """For a GPU. With `--enforce-eager`, rounds run unrecorded."""
+    full = config.compilation_config.cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
+    return (
+        None if full or config.model_config.enforce_eager else "full CUDA graphs are off"
+    )
+
+
 def _listed_option_blocker(config: VllmConfig) -> str | None:
     """For the model, and for options of which only some values can burst."""
     model, speculation = config.model_config, config.speculative_config
     method = speculation and speculation.method
     verifier = speculation and speculation.rejection_sample_method
     connector = config.kv_transfer_config and config.kv_transfer_config.kv_connector
-    recurrent = model.is_hybrid or model.is_attention_free
-    return first_reason(
+    return _first_reason(
         {
             "pooling model": model.runner_type != "generate",
             "diffusion model": config.diffusion_config is not None,
             "encoder-decoder model": model.is_encoder_decoder,
-            "state-space model": recurrent and not has_known_recurrence(model),
             "reference sliding window": model.rswa_window is not None,
             "--scheduler-cls": not has_our_scheduler(config),
             "--data-parallel-size with experts": (
@@ -66,8 +72,6 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
                 speculation and speculation.enforce_eager and not model.enforce_eager
             ),
             "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
-            # Rounds sum a logprob's terms in another order than stock steps.
-            "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
             "no batch size to record": not all(batch_sizes(config).values()),
         }
     )

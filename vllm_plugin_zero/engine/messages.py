@@ -13,6 +13,8 @@ from vllm_plugin_zero.stages.reasoning import Reasoning
 
 # The key under which the scheduler's counts travel in vLLM's statistics.
 STATS_KEY = "vllm_plugin_zero"
+# Why a request takes stock steps until a worker says that no such processor wants it.
+PROCESSED = "custom logits processor"
 
 
 @dataclass
@@ -61,6 +63,8 @@ class Notes(NamedTuple):
     failed: Mapping[str, str] = {}
     # The seconds that the host took for this step. 0 from a worker that cannot burst.
     turn: float = 0.0
+    # New requests that every custom logits processor has declined.
+    unprocessed: Sequence[str] = ()
 
 
 @dataclass(slots=True)

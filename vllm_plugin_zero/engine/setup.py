@@ -8,7 +8,7 @@ from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.log import logger
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
 SCHEDULER = "vllm_plugin_zero.scheduler.scheduler.ZeroScheduler"
 
@@ -35,11 +35,3 @@ def has_our_scheduler(config: "VllmConfig") -> bool:
         return chosen is not None
     ours = resolve_obj_by_qualname(SCHEDULER)
     return issubclass(config.scheduler_config.get_scheduler_cls(), ours)
-
-
-def has_known_recurrence(model: "ModelConfig", mamba2: bool = True) -> bool:
-    """Whether it has short convolutions, Qwen's gated delta rule or Mamba-2 layers."""
-    kinds: tuple[str, ...] = "lfm2", "qwen3_5", "qwen3_next"
-    if mamba2:
-        kinds += "mamba2", "nemotron_h", "granitemoehybrid", "falcon_h1"
-    return model.hf_text_config.model_type.startswith(kinds)

@@ -16,21 +16,9 @@ import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
+from vllm_plugin_zero.metrics.cards import card_named
+
 MEASURED = "measured on"  # How the source of a measured peak starts.
-# Dense 16-bit TFLOP/s and GB/s, as NVIDIA specifies them.
-_KNOWN_GPUS = {
-    "NVIDIA A10": (125, 600),
-    "NVIDIA A100-PCIE-40GB": (312, 1555),
-    "NVIDIA A100-SXM4-40GB": (312, 1555),
-    "NVIDIA A100 80GB PCIe": (312, 1935),
-    "NVIDIA A100-SXM4-80GB": (312, 2039),
-    "NVIDIA H100 80GB HBM3": (989, 3350),
-    "NVIDIA H100 NVL": (835, 3900),
-    "NVIDIA H100 PCIe": (756, 2000),
-    "NVIDIA H200": (989, 4800),
-    "NVIDIA L4": (121, 300),
-    "NVIDIA L40S": (362, 864),
-}
 _STREAMED_BYTES = 1 << 29  # Well beyond any last-level cache that a core can use.
 
 
@@ -71,10 +59,12 @@ def peaks(
     Other load only ever slows a measurement, so the cache keeps the best of them.
     """
     name = device_name(device)
-    if name in _KNOWN_GPUS and dtype.itemsize == 2:
-        teraflops, gigabytes = _KNOWN_GPUS[name]
-        source = f"NVIDIA's specification of the {name.removeprefix('NVIDIA ')}"
-        return {"flops": teraflops * 1e12, "bytes": gigabytes * 1e9, "source": source}
+    if (card := card_named(name)) and dtype.itemsize == 2:
+        return {
+            "flops": card.teraflops * 1e12,
+            "bytes": card.gigabytes_per_second * 1e9,
+            "source": f"NVIDIA's specification of the {name.removeprefix('NVIDIA ')}",
+        }
     product: Callable[..., torch.Tensor]
     if own := getattr(type(current_platform), "linear_kernel", None):
         (product, threads), rows = own(), 128

@@ -5,15 +5,15 @@ from typing import Any
 
 from prometheus_client import Counter, Gauge
 
-# The gauge covers about this much decoding.
-_WINDOW_SECONDS = 5.0
 _COUNTERS = {
     "bursts": "Bursts run.",
     "rounds": "Decode rounds run in bursts.",
     "device_seconds": "Time that the device spent on bursts.",
     "host_wait_seconds": "Time that the device waited for the host between bursts.",
+    "discarded_tokens": "Tokens computed past a stop string or a request's end.",
 }
 _LABELLED = {
+    "steps": ("kind", "Steps of the host: a burst alone, or with a stock step."),
     "fallbacks": ("reason", "Steps that only decoded, and needed a stock step."),
     "tokens": ("source", "Generated tokens, from bursts and from stock steps."),
     "burst_limits": ("limit", "Bursts, by what kept them from being longer."),
@@ -38,7 +38,6 @@ class ZeroMetrics:
             labels,
             multiprocess_mode="mostrecent",
         )
-        self._recent: dict[int, tuple[float, float]] = {}
         for engine in engines:
             for counter in self._counters.values():
                 counter.labels(model_name, engine)
@@ -48,17 +47,8 @@ class ZeroMetrics:
         for name, counter in self._labelled.items():
             for label, count in counts.get(name, {}).items():
                 counter.labels(*labels, label).inc(count)
-        if "bursts" not in counts:
-            return
         for name, counter in self._counters.items():
-            counter.labels(*labels).inc(counts[name])
-        elapsed = counts["device_seconds"] + counts["host_wait_seconds"]
-        kept = _WINDOW_SECONDS / (_WINDOW_SECONDS + elapsed)
-        waited, window = self._recent.get(engine, (0.0, 0.0))
-        waited, window = (
-            waited * kept + counts["host_wait_seconds"],
-            window * kept + elapsed,
-        )
-        self._recent[engine] = waited, window
-        if window:
-            self._wait_share.labels(*labels).set(waited / window)
+            if count := counts.get(name):
+                counter.labels(*labels).inc(count)
+        if "host_wait_ratio" in counts:
+            self._wait_share.labels(*labels).set(counts["host_wait_ratio"])

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.kv_cache_utils import KVCacheBlock
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, MambaManager
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.messages import StepPlan
@@ -30,10 +30,12 @@ def reserve_rounds(
     queued = scheduler.vllm_config.max_concurrent_batches - 1
     headroom = queued * (scheduler.num_spec_tokens + 1)
 
-    recurrent = [
-        c for c in coordinator.single_type_managers if isinstance(c, MambaManager)
+    caches = coordinator.single_type_managers
+    recurrent = [cache for cache in caches if isinstance(cache, MambaManager)]
+    # A request keeps the one block of a ring buffer, however long it grows.
+    attending = [
+        c for c in caches if not isinstance(c, MambaManager | CircularBufferManager)
     ]
-    attending = [c for c in coordinator.single_type_managers if c not in recurrent]
     # A recurrent state's cache gives a request only one new block in a step.
     own = scheduler.num_spec_tokens + 1 if plan.leaders else 0
     least = int(plan.replaces_step)

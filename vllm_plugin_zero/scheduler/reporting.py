@@ -9,14 +9,19 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.metrics.perf import PerfStats
 from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.messages import STATS_KEY, BurstOutput, StepPlan, get_plan
 from vllm_plugin_zero.engine.work import Row, step_work
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.scheduler.discarded import Discarded
+from vllm_plugin_zero.scheduler.log_line import LogLine
 
 # A GPU prefills about this many tokens in the time of a round.
 _TOKENS_IN_A_ROUND = 256
+# The share of waiting covers about this much decoding.
+_WINDOW_SECONDS = 5.0
 
 
 class StepReporter:
@@ -33,10 +38,32 @@ class StepReporter:
         # The device's work since the last burst, in rounds. Infinite if the engine has
         # had no running request meanwhile, so that such a pause counts as no wait.
         self._stock_rounds = math.inf
+        self._recent_wait = self._recent_seconds = 0.0
+        self._discarded, self._line = Discarded(scheduler), None
+        # Only the Python front end knows to take the counts out of vLLM's statistics.
+        self._exports = not envs.VLLM_USE_RUST_FRONTEND
+        if scheduler.collect_stats:
+            engine = scheduler.parallel_config.data_parallel_index
+            self._line = LogLine(envs.VLLM_LOG_STATS_INTERVAL, engine)
+            if not self._exports:
+                logger.info(
+                    "vllm-plugin-zero: the Rust frontend's /metrics cannot carry the "
+                    "vllm:zero_* series. This engine's periodic line has their figures."
+                )
+
+    def close(self) -> None:
+        if self._line is not None:
+            self._line.close()
+
+    def request_ended(self, request: Request) -> None:
+        if self._line is not None:
+            self._discarded.request_ended(request)
 
     def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         """Call this before the step is settled."""
         plan, bursts = get_plan(step), isinstance(output, BurstOutput)
+        if self._line is not None:
+            self._discarded.observe(output)
         if bursts:
             self._observe_drafts(step, output)
             # A burst that was queued past every request's end is empty.
@@ -61,8 +88,11 @@ class StepReporter:
                         stats.perf_stats.num_write_bytes_per_gpu
                     )
                 stats.perf_stats = work
-            # Only the Python front end knows to take the counts out again.
-            if self._counts and not envs.VLLM_USE_RUST_FRONTEND:
+            if discarded := self._discarded.take():
+                self._counts["discarded_tokens"] = discarded
+            if self._counts and self._line is not None:
+                self._line.record(self._counts)
+            if self._counts and self._exports:
                 carried = stats.kv_connector_stats or {}
                 stats.kv_connector_stats = carried | {STATS_KEY: self._counts}
         self._counts, self._verifications, self._work = {}, [], None
@@ -74,6 +104,7 @@ class StepReporter:
         tokens = sum(map(len, output.sampled_token_ids or ()))
         tokens -= sum(getattr(output, "gained", ()))
         self._counts.setdefault("tokens", {})["stock"] = tokens
+        self._counts["steps"] = {"stock": 1}
         rounds = max(step.total_num_scheduled_tokens / _TOKENS_IN_A_ROUND, 1)
         self._stock_rounds += rounds if step.scheduled_cached_reqs.req_ids else math.inf
         if fallback is None:
@@ -90,13 +121,19 @@ class StepReporter:
     def _burst(self, plan: StepPlan, output: BurstOutput) -> None:
         scheduler, timing = self._scheduler, output.timing
         explained = self._stock_rounds * timing.busy / output.rounds_run
+        waited = max(0.0, timing.waited - explained)
+        kept = _WINDOW_SECONDS / (_WINDOW_SECONDS + timing.busy + waited)
+        self._recent_wait = self._recent_wait * kept + waited
+        self._recent_seconds = self._recent_seconds * kept + timing.busy + waited
         self._counts = {
             "bursts": 1,
+            "steps": {"burst": 1},  # Unless a stock step follows the rounds.
             "tokens": {"burst": sum(output.gained)},
             "burst_limits": {plan.limit: 1},
             "rounds": output.rounds_run,
             "device_seconds": timing.busy,
-            "host_wait_seconds": max(0.0, timing.waited - explained),
+            "host_wait_seconds": waited,
+            "host_wait_ratio": self._recent_wait / (self._recent_seconds or 1),
         }
         if scheduler.perf_metrics and scheduler.perf_metrics.is_enabled():
             rows = [

@@ -1,6 +1,7 @@
 """vLLM's scheduler, with rounds added to its steps."""
 
 from functools import cache
+from importlib.metadata import entry_points
 from typing import Any
 
 from vllm.sampling_params import SamplingParams, SamplingType
@@ -9,10 +10,17 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
+from vllm.v1.worker.gpu.sample.logits_processor.loader import LOGITSPROCS_GROUP
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
-from vllm_plugin_zero.engine.messages import BurstOutput, get_notes, get_plan, set_plan
+from vllm_plugin_zero.engine.messages import (
+    PROCESSED,
+    BurstOutput,
+    get_notes,
+    get_plan,
+    set_plan,
+)
 from vllm_plugin_zero.engine.switches import engine_switches, hides_host
 from vllm_plugin_zero.scheduler import booking, grammar_checks
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
@@ -59,6 +67,10 @@ class ZeroScheduler(BaseScheduler):
         # Each structured request's state on arrival: a worker follows from token one.
         self._reasoning: dict[str, Reasoning] = {}
         self._reporter = StepReporter(self, self.blocker)
+        self._has_processors = bool(
+            self.vllm_config.model_config.logits_processors
+            or entry_points(group=LOGITSPROCS_GROUP)
+        )
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
@@ -66,6 +78,8 @@ class ZeroScheduler(BaseScheduler):
             return
         if reason := self._request_blocker(request, self.vllm_config):
             self.planner.stock_only[request.request_id] = reason
+        elif self._has_processors:
+            self.planner.stock_only[request.request_id] = PROCESSED
         if request.sampling_params.sampling_type == SamplingType.RANDOM_SEED:
             self.planner.seeded.add(request.request_id)
         if (structure := request.structured_output_request) is not None:
@@ -73,7 +87,12 @@ class ZeroScheduler(BaseScheduler):
                 structure.reasoning_ended, structure.reasoning_parser_kwargs
             )
 
+    def shutdown(self) -> None:
+        self._reporter.close()
+        super().shutdown()
+
     def forget_request(self, request_id: str) -> None:
+        self._reporter.request_ended(self.requests[request_id])
         self._reasoning.pop(request_id, None)
         self.planner.stock_only.pop(request_id, None)
         self.planner.seeded.discard(request_id)
@@ -129,6 +148,9 @@ class ZeroScheduler(BaseScheduler):
         plan, notes = get_plan(step), get_notes(output)
         self.worker_bursts |= notes.turn > 0
         self.planner.preparing.difference_update(notes.prepared)
+        for name in notes.unprocessed:
+            if self.planner.stock_only.get(name) == PROCESSED:
+                del self.planner.stock_only[name]
         self.planner.stock_only |= {
             name: why for name, why in notes.declined.items() if name in self.requests
         }

@@ -21,6 +21,7 @@ from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentSta
 from vllm_plugin_zero.stages.core.sample import Sample
 from vllm_plugin_zero.stages.core.seeded import Seeded
 from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.stages.families import family_stages
 from vllm_plugin_zero.stages.grammar.stage import Grammar
 from vllm_plugin_zero.stages.options.bad_words import BadWords
 from vllm_plugin_zero.stages.options.bias import Bias
@@ -43,6 +44,7 @@ SCORING: Stages = (
     Adapters,
     KvBlocks,
     RecurrentState,
+    *family_stages(),
     Forward,
 )
 # In the order of vLLM's sampler: biases add and penalties scale, so they do not commute.

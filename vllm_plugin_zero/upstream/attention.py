@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from vllm.v1.attention import selector
 
 
 def rebuild_mla_decode(builder: Any, metadata: Any, width: int) -> None:
@@ -22,3 +23,8 @@ def rebuild_mla_decode(builder: Any, metadata: Any, width: int) -> None:
         max_query_len=width,
         dcp_tot_seq_lens_device=None,
     )
+
+
+def forget_chosen_backends() -> None:
+    """So that vLLM asks the platform again."""
+    selector._cached_get_attn_backend.cache_clear()

@@ -6,15 +6,10 @@ from functools import partial
 from vllm.config import VllmConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.model_states.default import DefaultModelState
-from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
-from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
-from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
-from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
-from vllm_plugin_zero.engine.eligibility import first_reason
+from vllm_plugin_zero.engine.models import Attention, model_blocker
 from vllm_plugin_zero.engine.switches import engine_switches
 from vllm_plugin_zero.executor import (
     QueryManager,
@@ -25,28 +20,28 @@ from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors
 from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.executor.recordings import Recordings
 from vllm_plugin_zero.executor.stage import Workspace
-from vllm_plugin_zero.stages.core.attention import attention_blocker
+from vllm_plugin_zero.stages.core.attention import decoding_builder, each_group
 from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
 
-# The logits processors that a stage serves.
-_SERVED = LogitBiasState, PenaltiesState, BadWordsState
+
+def loaded_model_blocker(runner: GPUModelRunner) -> str | None:
+    if type(runner.sampler) is not Sampler:
+        return f"model with its own step logic ({type(runner.sampler).__name__})"
+    state, attention = type(runner.model_state), loaded_attention(runner)
+    return model_blocker(runner.vllm_config, runner.get_model(), state, attention)
 
 
-def model_blocker(runner: GPUModelRunner) -> str | None:
-    checks = {
-        "model with its own step logic": (
-            type(runner.model_state) not in (DefaultModelState, MambaHybridModelState)
-            or type(runner.sampler) is not Sampler
-        ),
-        "custom logits processors": any(
-            type(processor) not in _SERVED
-            for processor in runner.sampler.logits_processors
-        ),
-        "pruned video tokens": getattr(runner.model_state, "mm_pruner", None),
-    }
+def loaded_attention(runner: GPUModelRunner) -> list[Attention]:
     groups = [*runner.attn_groups, *getattr(runner.speculator, "attn_groups", ())]
-    return first_reason(checks) or attention_blocker(groups)
+    return [
+        Attention(
+            group.backend,
+            group.kv_cache_spec,
+            decoding_builder(group).supports_draft_decode_metadata_update,
+        )
+        for group in each_group(groups)
+    ]
 
 
 def make_executor(

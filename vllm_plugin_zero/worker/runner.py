@@ -16,7 +16,7 @@ from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 
 from vllm_plugin_zero.engine.eligibility import config_blocker
-from vllm_plugin_zero.engine.messages import Notes, StepPlan, get_plan
+from vllm_plugin_zero.engine.messages import PROCESSED, Notes, StepPlan, get_plan
 from vllm_plugin_zero.engine.switches import engine_switches
 from vllm_plugin_zero.executor import SpecStepKind, ZeroOverheadExecutor
 from vllm_plugin_zero.executor.burst import Burst
@@ -32,13 +32,14 @@ from vllm_plugin_zero.upstream.runner import BaseRunner
 from vllm_plugin_zero.worker.adapter_loading import load_adapters
 from vllm_plugin_zero.worker.assembly import (
     guided_burst_seconds,
+    loaded_model_blocker,
     make_executor,
-    model_blocker,
 )
 from vllm_plugin_zero.worker.burst_output import PendingBurstOutput
 from vllm_plugin_zero.worker.leading_rounds import prepend_rounds
 from vllm_plugin_zero.worker.notes import AmendedOutput, with_notes
 from vllm_plugin_zero.worker.preparations import Preparations
+from vllm_plugin_zero.worker.processors import CustomProcessors
 from vllm_plugin_zero.worker.ranks import TensorParallelRanks
 from vllm_plugin_zero.worker.self_check.check import self_check
 from vllm_plugin_zero.worker.turns import Turns
@@ -49,7 +50,9 @@ _PATIENCE_SECONDS = 0.01
 
 
 class ZeroModelRunner(BaseRunner):
-    pipeline: Pipeline  # Set only while there is an executor.
+    # Set only while there is an executor.
+    pipeline: Pipeline
+    _processors: CustomProcessors
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
@@ -70,6 +73,7 @@ class ZeroModelRunner(BaseRunner):
         # For the current step's notes.
         self._declined: dict[str, str] = {}
         self._failed: dict[str, str] = {}
+        self._unprocessed: list[str] = []
         # The requests whose adapter could not be loaded, until they are removed.
         self._without_adapter: dict[str, str] = {}
         # The last burst's requests and draft count, until vLLM has been told of them.
@@ -98,7 +102,9 @@ class ZeroModelRunner(BaseRunner):
         if not self.switches.overhead or self.executor or self.blocker:
             return
         self.blocker = (
-            config_blocker(self.vllm_config) or device_blocker or model_blocker(self)
+            config_blocker(self.vllm_config)
+            or device_blocker
+            or loaded_model_blocker(self)
         )
         if self.blocker is not None:
             self.draft_head = None
@@ -106,7 +112,8 @@ class ZeroModelRunner(BaseRunner):
         ranks, failure = TensorParallelRanks(), "recording failed"
         try:
             self.pipeline, self.executor = make_executor(self, self.zero_device)
-            with self.pipeline.start_up():
+            self._processors = CustomProcessors(self.sampler)
+            with self.pipeline.start_up(), self._processors.set_aside():
                 self.executor.recordings.warm_up(ranks)
                 self._weights = WeightWatch(self.recorded_modules)
                 failure = "self-check failed"
@@ -141,9 +148,14 @@ class ZeroModelRunner(BaseRunner):
             name = f"vllm-plugin-zero {version('vllm-plugin-zero')}"
             log("%s on %s: %s", name, self.device.type, self._describe())
 
+    def way_round(self) -> str:
+        """What the start-up line adds to the reason for stock steps."""
+        return ""
+
     def _describe(self) -> str:
         if self.executor is None:
-            return f"stock steps only ({self.blocker or 'VLLM_ZERO_OVERHEAD is off'})"
+            reason = self.blocker or "VLLM_ZERO_OVERHEAD is off"
+            return f"stock steps only ({reason}){self.way_round()}"
         switches = self.switches
         budget = f" within {switches.burst_ms:g} ms" if switches.burst_ms else ""
         kind = "unrecorded" if self.model_config.enforce_eager else "recorded"
@@ -166,8 +178,15 @@ class ZeroModelRunner(BaseRunner):
                 self.executor.queries.admit([self._as_query(request)])
                 reasoning = awaited.get(request.req_id, Reasoning())
                 futures = self.pipeline.admit(request, reasoning)
+                self._note_processors(request.req_id)
             if request.req_id in awaited:
                 self._preparations.add(request.req_id, futures)
+
+    def _note_processors(self, request_id: str) -> None:
+        if self._processors.have_taken(self.req_states.req_id_to_index[request_id]):
+            self._declined[request_id] = PROCESSED
+        elif self._processors:
+            self._unprocessed.append(request_id)
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().update_requests(scheduler_output)
@@ -282,8 +301,9 @@ class ZeroModelRunner(BaseRunner):
         }
         turn = self._turns.end()
         seconds = max(turn.launched - turn.began, 1e-9) if self.executor else 0.0
-        notes = Notes([*finished], self._declined | declined, self._failed, seconds)
-        self._declined, self._failed = {}, {}
+        declined |= self._declined
+        notes = Notes([*finished], declined, self._failed, seconds, self._unprocessed)
+        self._declined, self._failed, self._unprocessed = {}, {}, []
         return (
             with_notes(output, notes, turn.note_ready) if self.is_last_pp_rank else output
         )

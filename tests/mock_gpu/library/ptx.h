@@ -27,7 +27,7 @@ void ptx_sync_block(void), ptx_sync_warp(void), ptx_trap(void);
 
 // warps.cc
 enum { shuffle_up, shuffle_down, shuffle_bfly, shuffle_idx };
-enum { mma_bf16, mma_f16, mma_tf32 };
+enum { mma_bf16, mma_f16, mma_tf32, mma_e4m3 };
 u32 ptx_shuffle(int mode, u32 value, u32 lane, u32 limits);
 u32 ptx_ballot(int vote);
 u32 ptx_permute(u32 low, u32 high, u32 selector);
@@ -52,6 +52,18 @@ static inline float as_bf16(u16 bits) { return as_f32((u32)bits << 16); }
 static inline u16 from_bf16(float x) {
   u32 bits = from_f32(x);
   return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+static inline float as_e4m3(u8 bits) {
+  return (bits & 127) == 127 ? NAN : as_f16((bits & 128) << 8 | (bits & 127) << 7) * 256;
+}
+// To the nearest even, and saturating, as `cvt.rn.satfinite` does.
+static inline u8 from_e4m3(float x) {
+  if (x != x) return 127;
+  float size = fminf(fabsf(x), 448);
+  u32 bits = from_f32(size);
+  int code = size < 0x1p-6f ? (int)rintf(size * 512)
+                            : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (120 << 3);
+  return code | (from_f32(x) >> 24 & 128);
 }
 
 static inline float fma_rm(float a, float b, float c) {

@@ -66,11 +66,16 @@ void ptx_stmatrix(u32 *values, u32 address, int count, int transposed) {
 
 static float dot(int type, u32 a, u32 b) {
   if (type == mma_tf32) return as_f32(a & ~0x1fff) * as_f32(b & ~0x1fff);
+  if (type == mma_e4m3) {
+    float sum = 0;
+    for (int i = 0; i < 32; i += 8) sum += as_e4m3(a >> i) * as_e4m3(b >> i);
+    return sum;
+  }
   auto read = type == mma_f16 ? as_f16 : as_bf16;
   return read(a) * read(b) + read(a >> 16) * read(b >> 16);
 }
 
-// m16n8k16, or m16n8k8 for tf32: four registers of A, two of B, four of C and the result.
+// m16n8, with rows of 32 bytes: four registers of A, two of B, four of C and the result.
 void ptx_mma(int type, u32 *a_b_c) {
   Exchange warp(a_b_c, 6);
   for (int i = 0; i < 4; i++) {

@@ -150,6 +150,8 @@ def convert(registers, op):
             target, "b32", f"{registers.raw(sources[0])} + 4096 & ~8191"
         )
     to, kind = op.types
+    if kind.endswith("x2"):
+        return registers.write_halves(target, to, *registers.halves(sources[0], kind))
     values = [registers.read(source, kind) for source in sources]
     if to.endswith("x2"):
         return registers.write_halves(target, to, *reversed(values))

@@ -99,7 +99,8 @@ def unpack(registers, vector, first=0):
 
 def multiply_matrices(registers, op):
     kind = op.modifiers[-2]
-    if not op.has("m16n8k8" if kind == "tf32" else "m16n8k16") or op.type != "f32":
+    depth = {"tf32": 8, "e4m3": 32}.get(kind, 16)
+    if not op.has(f"m16n8k{depth}") or op.type != "f32":
         raise NotImplementedError("that shape of matrix")
     call = f"ptx_mma(mma_{kind}, values);"
     return array(registers, op.operands[1:]) + call + unpack(registers, op.operands[0], 6)

@@ -3,8 +3,8 @@
 import re
 from typing import NamedTuple
 
-FLOATS = ("f16", "bf16", "f32", "f64")
-_TYPE = re.compile(r"[bus](8|16|32|64)|(b?f|[us])16x2|b?f16|f32(x2)?|f64|pred")
+FLOATS = ("e4m3", "f16", "bf16", "f32", "f64")
+_TYPE = re.compile(r"[bus](8|16|32|64)|(b?f|[us])16x2|b?f16|f32(x2)?|f64|e4m3(x2)?|pred")
 _SPECIAL = {
     "%tid.x": "ptx_thread",
     "%tid.y": "0",
@@ -44,6 +44,8 @@ class Instruction(NamedTuple):
 def bits(kind):
     if kind == "pred":
         return 1
+    if kind.startswith("e4m3"):
+        return 16 if kind.endswith("x2") else 8
     return int(re.search(r"\d+", kind)[0]) * (2 if kind.endswith("x2") else 1)
 
 

@@ -96,7 +96,7 @@ def _keep_logprobs(
         if alternatives:
             _most_likely(scores, size, at(ids, 1), alternatives)
         normaliser = _log_sum_exp(scores, size, weights) if buffers.normalise else 0.0
-        buffers.normalisers[place] = normaliser
+        buffers.normalisers[2 * place] = normaliser
         for column in range(alternatives + 1):
             values[column] = load(scores, ids[column]) - normaliser
         chosen, rank = load(scores, ids[0]), np.int32(0)

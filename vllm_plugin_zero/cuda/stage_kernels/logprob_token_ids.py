@@ -53,5 +53,9 @@ def _keep_named(
     scores = tl.load(logits.data + place * logits.stride + ids, mask=used)
     delivered = tl.load(results.data + i * results.stride + _COUNT)
     entry = (i * named.most_tokens + delivered + j) * named.most_ids
-    values = scores.to(tl.float32) - tl.load(normalisers + place)
+    peak, log_mass = (
+        tl.load(normalisers + 2 * place),
+        tl.load(normalisers + 2 * place + 1),
+    )
+    values = scores.to(tl.float32) - peak - log_mass
     tl.store(named.data + entry + column, values, mask=used)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
+from vllm import envs
+from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
 
 from vllm_plugin_zero.executor.buffers import (
     COUNT,
@@ -57,7 +59,15 @@ def keep_logprobs(
     )
     common = batch.live_rows, logits, verdict, buffers, summaries, shape.width
     _summarise[grid](*common, block, num_warps=8)
-    _combine[grid[:1]](*common, results, grid[1], triton.next_power_of_2(grid[1]))
+    exact = _best_logprobs(logits) if envs.VLLM_BATCH_INVARIANT else None
+    blocks = grid[1], triton.next_power_of_2(grid[1])
+    _combine[grid[:1]](*common, results, exact, *blocks)
+
+
+def _best_logprobs(logits: Logits) -> torch.Tensor:
+    """By vLLM's kernel, whose order of summing decides the last bit."""
+    rows = logits.data
+    return compute_token_logprobs(rows, rows.argmax(-1, keepdim=True))
 
 
 @triton.jit
@@ -122,6 +132,7 @@ def _combine(
     summaries: _Summaries,
     width: tl.constexpr,
     results: Results,
+    best_logprobs: tl.tensor,
     blocks: tl.constexpr,
     BLOCKS: tl.constexpr,
 ) -> None:
@@ -134,9 +145,14 @@ def _combine(
     peaks = tl.load(summaries.peaks + at, mask=exists, other=float("-inf"))
     masses = tl.load(summaries.masses + at, mask=exists, other=0.0)
     peak = tl.max(peaks, axis=0)
-    log_mass = tl.log(tl.sum(masses * tl.exp(peaks - peak), axis=0))
-    normaliser = tl.where(buffers.normalise != 0, peak + log_mass, 0.0)
-    tl.store(buffers.normalisers + place, normaliser)
+    if best_logprobs is None:
+        log_mass = tl.log(tl.sum(masses * tl.exp(peaks - peak), axis=0))
+    else:
+        log_mass = -tl.load(best_logprobs + place)
+    peak = tl.where(buffers.normalise != 0, peak, 0.0)
+    log_mass = tl.where(buffers.normalise != 0, log_mass, 0.0)
+    tl.store(buffers.normalisers + 2 * place, peak)
+    tl.store(buffers.normalisers + 2 * place + 1, log_mass)
 
     delivered = tl.load(results.data + i * results.stride + _COUNT)
     entry = (i * buffers.most_tokens + delivered + j) * _ENTRY
@@ -153,6 +169,6 @@ def _combine(
     for column in range(tl.minimum(wanted, logits.vocab_size) + 1):
         logit = tl.load(logits.data + place * logits.stride + token).to(tl.float32)
         tl.store(buffers.words + entry + column, token)
-        tl.store(buffers.floats + entry + _VALUES + column, logit - normaliser)
+        tl.store(buffers.floats + entry + _VALUES + column, logit - peak - log_mass)
         best = tl.max(tl.max(tl.where(keys < best, keys, _LOWEST), axis=1), axis=0)
         token = _LAST_ID - (best & _LAST_ID)

@@ -1,4 +1,4 @@
-"""Carries the scheduler's counts to `/metrics` and to the log.
+"""Carries the scheduler's counts to `/metrics`.
 
 `SchedulerStats` has no field for a plugin, so the counts ride in its free-form
 connector dictionary and are taken out here, before any logger sees them. A stat
@@ -14,7 +14,6 @@ from vllm.v1.metrics.loggers import StatLoggerManager
 from vllm_plugin_zero.engine.messages import STATS_KEY
 from vllm_plugin_zero.engine.setup import has_our_scheduler
 from vllm_plugin_zero.hijack.registry import apply_hijack
-from vllm_plugin_zero.metrics.log_line import LogLine
 from vllm_plugin_zero.metrics.prometheus import ZeroMetrics
 
 
@@ -22,7 +21,6 @@ def apply() -> None:
     for name, wrapper, reason in (
         ("__init__", _init, "register our series after vLLM has cleared its own"),
         ("record", _record, "take our counts out of the scheduler's statistics"),
-        ("log", _log, "add our line to vLLM's periodic one"),
     ):
         apply_hijack(StatLoggerManager, name, wrapper, mode="wrap", reason=reason)
 
@@ -38,7 +36,6 @@ def _init(
     if has_our_scheduler(vllm_config):
         name = vllm_config.model_config.served_model_name
         self.zero_metrics = ZeroMetrics(name, self.engine_indexes)
-        self.zero_log_line = LogLine()
 
 
 def _record(
@@ -52,12 +49,5 @@ def _record(
     if carried and STATS_KEY in carried:
         counts = carried.pop(STATS_KEY)
         self.zero_metrics.record(kwargs.get("engine_idx") or 0, counts)
-        self.zero_log_line.record(counts)
         scheduler_stats.kv_connector_stats = carried or None
     original(self, scheduler_stats, *args, **kwargs)
-
-
-def _log(original: Callable[..., None], self: StatLoggerManager) -> None:
-    original(self)
-    if hasattr(self, "zero_log_line"):
-        self.zero_log_line.log()

@@ -2,62 +2,56 @@
 
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import is_dataclass
+from dataclasses import fields, is_dataclass
 from typing import Any
 
 import torch
-from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.attention.backend import AttentionMetadataBuilder, CommonAttentionMetadata
 from vllm.v1.worker.gpu.block_table import BlockTables
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState, prepare_inputs_to_capture
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_plugin_zero.stages.core.base import Runner
+from vllm_plugin_zero.stages.core.lineage import step_class
 from vllm_plugin_zero.upstream.attention import rebuild_mla_decode
 
-# The builders whose metadata can follow the input buffers, by exact name: a subclass may
-# add anything. These have a method for it, and a flag that says whether it applies.
-_UPDATED = {
+# vLLM promises a builder's own refresh for one token a row. These hold for any number.
+REFRESHED = (
     "CpuMetadataBuilder",
     "FlashAttentionMetadataBuilder",
     "FlashInferMetadataBuilder",
     "TritonAttentionMetadataBuilder",
-}
+    "FlashAttnMLASparseMetadataBuilder",
+    "FlashInferMLASparseTRTLLMMetadataBuilder",
+)
 # Builders whose metadata for decoding holds only views of the input buffers.
-_VIEWS = {
+VIEWS = (
     "CutlassMLAMetadataBuilder",
     "FlashInferMLAMetadataBuilder",
     "TokenspeedMLAMetadataBuilder",
     "TritonMLAMetadataBuilder",
-}
+)
 # Builders that plan their tiles on the device, from the lengths.
-_REBUILT = {"FlashAttnMLAMetadataBuilder", "FlashMLAMetadataBuilder"}
-# `recurrent_state.py` refreshes these.
-_RECURRENT = {
-    "CpuRecurrentMetadataBuilder",
-    "GDNAttentionMetadataBuilder",
-    "Mamba2AttentionMetadataBuilder",
-    "ShortConvAttentionMetadataBuilder",
-}
+REPLANNED = "FlashAttnMLAMetadataBuilder", "FlashMLAMetadataBuilder"
+# Builders whose whole `build` is recorded: for decoding, it reads only the batch's shape
+# on the host. Their own refresh, if any, is for a drafter's later passes.
+REBUILT = (
+    "DeepseekV32IndexerMetadataBuilder",
+    "KimiK3IndexerMetadataBuilder",
+    "KpoolTailMetadataBuilder",
+    "FlashMLASparseMetadataBuilder",
+)
 
 
 def each_group(groups: list[list[AttentionGroup]]) -> Iterator[AttentionGroup]:
     return (group for kv_group in groups for group in kv_group if group.metadata_builders)
 
 
-def _builder(group: AttentionGroup) -> AttentionMetadataBuilder:
+def decoding_builder(group: AttentionGroup) -> AttentionMetadataBuilder:
     """Models with images have a second one for those, which decoding never uses."""
     builder = group.get_metadata_builder()
     return getattr(builder, "causal_builder", builder)
-
-
-def attention_blocker(groups: list[list[AttentionGroup]]) -> str | None:
-    for group in each_group(groups):
-        name = type(builder := _builder(group)).__name__
-        updated = name in _UPDATED and builder.supports_draft_decode_metadata_update
-        if not updated and name not in _VIEWS | _REBUILT | _RECURRENT:
-            return f"attention backend {group.backend.get_name()}"
-    return None
 
 
 def only_decodes(state: AttentionState) -> AttentionState:
@@ -82,21 +76,61 @@ def fresh(state: AttentionState) -> AttentionState:
 
 def _copied(metadata: Any) -> Any:
     twin = copy(metadata)
-    parts = vars(twin)
-    parts |= {name: _copied(part) for name, part in parts.items() if is_dataclass(part)}
+    for field in fields(twin) if is_dataclass(twin) else ():
+        if is_dataclass(part := getattr(twin, field.name, None)):
+            object.__setattr__(twin, field.name, _copied(part))  # Some are frozen.
     return twin
 
 
 def update_metadata(
-    groups: list[list[AttentionGroup]], state: AttentionState, width: int
+    runner: Runner,
+    buffers: InputBuffers,
+    groups: list[list[AttentionGroup]],
+    state: AttentionState,
+    rows: int,
+    width: int,
 ) -> None:
     """Follow the sequence lengths in the input buffers."""
     for group in each_group(groups):
-        builder, metadata = _builder(group), state.attn_metadata[group.layer_names[0]]
-        if (name := type(builder).__name__) in _UPDATED:
-            builder.update_draft_decode_metadata(metadata)
-        elif name in _REBUILT:
-            rebuild_mla_decode(builder, metadata, width)
+        builder, layer = decoding_builder(group), group.layer_names[0]
+        name = step_class(type(builder)).__name__
+        if name in REBUILT:
+            table = runner.block_tables.input_block_tables[group.kv_cache_group_id]
+            batch = _decoding_batch(
+                buffers, table[:rows], state.slot_mappings[layer], width, runner
+            )
+            metadata = group.build_metadata_for_cudagraph_capture(batch)
+            state.attn_metadata.update(dict.fromkeys(group.layer_names, metadata))
+        elif name in REPLANNED:
+            rebuild_mla_decode(builder, state.attn_metadata[layer], width)
+        elif builder.supports_draft_decode_metadata_update:
+            builder.update_draft_decode_metadata(state.attn_metadata[layer])
+
+
+def _decoding_batch(
+    buffers: InputBuffers,
+    table: torch.Tensor,
+    slots: torch.Tensor,
+    width: int,
+    runner: Runner,
+) -> CommonAttentionMetadata:
+    """What a builder takes, with host values that hold for every round."""
+    rows, longest = len(table), runner.max_model_len
+    starts = torch.arange(rows + 1, dtype=torch.int32, device="cpu") * width
+    return CommonAttentionMetadata(
+        query_start_loc=buffers.query_start_loc[: rows + 1],
+        query_start_loc_cpu=starts,
+        seq_lens=buffers.seq_lens[:rows],
+        seq_lens_cpu_upper_bound=starts.new_full((rows,), longest),
+        max_seq_len=longest,
+        num_reqs=rows,
+        num_actual_tokens=rows * width,
+        max_query_len=width,
+        block_table_tensor=table,
+        slot_mapping=slots,
+        positions=buffers.positions[: rows * width],
+        is_prefilling=starts.new_zeros(rows, dtype=torch.bool),
+    )
 
 
 def map_block_tables(
@@ -156,5 +190,5 @@ class StaticAttention:
             rows * width,
             out=self._slot_mappings[:, : rows * width],
         )
-        update_metadata(self._groups, state, width)
+        update_metadata(self._runner, self._buffers, self._groups, state, rows, width)
         return state

@@ -45,6 +45,9 @@ class Trial(NamedTuple):
 class VllmStage(Stage):
     # The fields of `SamplingParams` that it serves.
     fields: ClassVar[tuple[str, ...]] = ()
+    # The model states and metadata builders whose work in a step it does, by the name
+    # of their `step_class`.
+    serves: ClassVar[tuple[str, ...]] = ()
     # Optional stages that must run whenever this one does.
     needs: tuple[str, ...] = ()
 
@@ -60,6 +63,11 @@ class VllmStage(Stage):
     def applies(cls, runner: Runner) -> bool:
         """Whether this engine has any use for it."""
         return True
+
+    @classmethod
+    def model_blocker(cls, model: torch.nn.Module) -> str | None:
+        """Why it cannot serve this model, which may be on the meta device."""
+        return None
 
     @classmethod
     def blocker(cls, params: SamplingParams) -> str | None:

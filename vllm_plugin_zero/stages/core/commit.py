@@ -10,8 +10,8 @@ from vllm_plugin_zero.stages.core.base import VllmStage
 
 class Commit(VllmStage):
     name = "commit"
-    # `extra_args` holds stop sequences. Logits processors read it too, but rule out
-    # all bursts.
+    # `extra_args` holds stop sequences. A custom logits processor may read it too, and
+    # a request that the processor takes on does not burst.
     fields = "max_tokens", "stop_token_ids", "ignore_eos", "extra_args"
 
     def run(self, state: RoundState) -> None:

@@ -9,6 +9,7 @@ from vllm_plugin_zero.stages.core.base import VllmStage
 
 class Forward(VllmStage):
     name = "forward"
+    serves = ("DefaultModelState",)
 
     def run(self, state: RoundState) -> None:
         runner, inputs, shape = self.runner, self.workspace.inputs, state.shape

@@ -5,12 +5,20 @@ from collections.abc import Sequence
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.core.attention import StaticAttention, map_block_tables
+from vllm_plugin_zero.stages.core.attention import (
+    REBUILT,
+    REFRESHED,
+    REPLANNED,
+    VIEWS,
+    StaticAttention,
+    map_block_tables,
+)
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 
 
 class KvBlocks(VllmStage):
     name = "KV blocks"
+    serves = *REFRESHED, *VIEWS, *REPLANNED, *REBUILT
 
     def set_up(self) -> None:
         runner = self.runner

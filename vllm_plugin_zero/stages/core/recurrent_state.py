@@ -19,6 +19,14 @@ from vllm_plugin_zero.stages.core.base import BatchStage, Runner, VllmStage
 
 class RecurrentState(BatchStage):
     name = "recurrent state"
+    serves = (
+        "MambaHybridModelState",
+        "CpuRecurrentMetadataBuilder",
+        "GDNAttentionMetadataBuilder",
+        "KimiK3KDAMetadataBuilder",
+        "Mamba2AttentionMetadataBuilder",
+        "ShortConvAttentionMetadataBuilder",
+    )
 
     @classmethod
     def applies(cls, runner: Runner) -> bool:

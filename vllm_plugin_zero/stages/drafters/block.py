@@ -37,9 +37,9 @@ class BlockDrafter(ModelDrafter):
                 speculator, scored, hidden, state.aux_hidden, state.batch.num_rejected
             )
             attention = fresh(self._attention[size])
-            update_metadata(
-                speculator.attn_groups, attention, speculator.num_query_per_req
-            )
+            buffers, groups = speculator.input_buffers, speculator.attn_groups
+            width = speculator.num_query_per_req
+            update_metadata(self.runner, buffers, groups, attention, size, width)
             passes.run_block_pass(speculator, size, attention)
 
     def _prepare(self, state: RoundState, scored: InputBatch, index: int) -> None:

@@ -21,7 +21,8 @@ VALUES, RANK, ENTRY = MAX_LOGPROBS + 1, 2 * MAX_LOGPROBS + 2, 2 * MAX_LOGPROBS +
 
 class LogprobBuffers(NamedTuple):
     alternatives: torch.Tensor  # [rows] int32; -1 if the request wants no logprobs.
-    normalisers: torch.Tensor  # [tokens] float32
+    # [tokens, 2] float32: two terms to subtract from a logit, one after the other.
+    normalisers: torch.Tensor
     words: torch.Tensor  # [batch, most_tokens, ENTRY] int32
     floats: torch.Tensor  # The same memory, as float32.
     most_tokens: int
@@ -50,7 +51,7 @@ class Logprobs(VllmStage):
         self.output = words
         self._buffers = LogprobBuffers(
             alternatives=self.queries.add_table(torch.int32, _alternatives, fill=-1),
-            normalisers=torch.zeros_like(self.workspace.batch.token_rows).float(),
+            normalisers=words.new_zeros(len(self.workspace.batch.token_rows), 2).float(),
             words=words,
             floats=words.view(torch.float32),
             most_tokens=results.most_tokens,

@@ -9,7 +9,7 @@ import numpy as np
 from vllm import PoolingParams, SamplingParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
-from vllm.v1.core.single_type_kv_cache_manager import MambaManager
+from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.worker.extensible_kv_cache import (
     ensure_kv_cache_blocks,
@@ -99,6 +99,8 @@ class MadeUpBatch:
         for index, group in enumerate(groups):
             if issubclass(group.manager_cls, MambaManager):  # A state for each draft.
                 self._blocks_by_group[index] += runner.num_speculative_steps
+            elif issubclass(group.manager_cls, CircularBufferManager):
+                self._blocks_by_group[index] = 1
 
     @property
     def capacity(self) -> int:
@@ -179,9 +181,9 @@ class MadeUpBatch:
         self._runner.execute_model(step)
         output = self._runner.sample_tokens(self._masks(requests)).get_output()
         states = self._runner.req_states
-        drafts = states.draft_tokens.tolist()
         for request in requests:
-            request.drafts = drafts[states.req_id_to_index[request.request_id]]
+            row = states.req_id_to_index[request.request_id]
+            request.drafts = states.draft_tokens[row].tolist()
             index = output.req_ids.index(request.request_id)
             request.tokens += (tokens := output.sampled_token_ids[index])
             if output.sampling_masks is not None:

@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+from vllm_plugin_zero.metrics.cards import CARDS, Card
+
 
 class Rates(NamedTuple):
     bytes_per_second: float
@@ -9,10 +11,23 @@ class Rates(NamedTuple):
     launch_seconds: float  # For each kernel and copy, also inside a graph.
 
 
+def limits_of(card: Card) -> Rates:
+    return Rates(card.gigabytes_per_second * 1e9, card.teraflops * 1e12, 0.0)
+
+
 # What well-tuned kernels are taken to reach, and the data sheet's limits.
 H100 = Rates(2.8e12, 600e12, 3e-6)
-H100_LIMITS = Rates(3.35e12, 989e12, 0.0)
+H100_LIMITS = limits_of(CARDS["h100"])
 _BYTES = 2  # Of a weight, a key or a value.
+
+
+def rates_of(card: Card) -> Rates:
+    """The same shares of its limits as on an H100."""
+    limits = limits_of(card)
+    return H100._replace(
+        bytes_per_second=limits[0] * H100[0] / H100_LIMITS[0],
+        flops=limits[1] * H100[1] / H100_LIMITS[1],
+    )
 
 
 class Load(NamedTuple):
@@ -27,9 +42,12 @@ class Load(NamedTuple):
 class Costs(NamedTuple):
     weights: int  # Without the embedding and the output head.
     head_weights: int
-    kv_bytes: int  # For each token of context.
+    kv_bytes: float  # For each token of context.
     pair_flops: int
     state_bytes: int
+    weight_bytes: float = _BYTES
+    expert_weights: int = 0  # Not counted in `weights`.
+    chosen_share: float = 0  # Of the experts, for one token.
 
     @classmethod
     def of(cls, config: Any) -> "Costs":
@@ -67,9 +85,11 @@ class Costs(NamedTuple):
         )
 
     def forward_seconds(self, load: Load, rates: Rates) -> float:
-        moved = _BYTES * self.weights + self.kv_bytes * load.context
-        moved += self.state_bytes * load.states
-        flops = 2 * self.weights * load.tokens + self.pair_flops * load.pairs
+        experts = self.expert_weights * (1 - (1 - self.chosen_share) ** load.tokens)
+        moved = self.weight_bytes * (self.weights + experts)
+        moved += self.kv_bytes * load.context + self.state_bytes * load.states
+        used = self.weights + self.expert_weights * self.chosen_share
+        flops = 2 * used * load.tokens + self.pair_flops * load.pairs
         return moved / rates.bytes_per_second + flops / rates.flops
 
     def head_seconds(self, rows: float, rates: Rates, share: float = 1) -> float:

@@ -1,0 +1,159 @@
+"""Whether the host or the card sets the pace of stock vLLM's steps, by `costs.py`.
+
+Bursts hide the host, so the ratio of the two times is about what they gain.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from vllm_plugin_zero.cli.costs import Costs, Load, Rates
+
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+
+    from vllm_plugin_zero.cli.skeleton import Skeleton
+
+BATCHES = 1, 8, 64, 256
+# How many times as fast as the host below. The first is near a server's own core.
+HOSTS = {"fast host": 3, "slow host": 1}
+WORTH_IT = 1.15
+# The modelled benchmark's requests, and the share of drafts that it accepts.
+_PROMPT, _ANSWER, _ACCEPTED = 128, 160, 0.5
+_CONTEXT = _PROMPT + _ANSWER // 2
+_LAUNCHES_IN_A_LAYER = 12
+
+
+class _HostSeconds(NamedTuple):
+    """Stock vLLM's, from `benchmarks.host_times` on 2 cores of an AMD EPYC."""
+
+    step: float = 3.0e-3
+    request: float = 2.0e-5
+    drafting: float = 2.0e-3
+    recurrence: float = 2.0e-3  # The metadata of a hybrid model's states.
+    # A prefill replays no whole graph, so it costs this for each layer of a kind.
+    attention_layer: float = 4.5e-4
+    recurrent_layer: float = 2.0e-3
+
+
+class Shape(NamedTuple):
+    """One rank's part of a model."""
+
+    costs: Costs
+    attention_layers: int
+    recurrent_layers: int
+    drafts: int = 0
+    drafter: Costs | None = None  # Also None for one without a model, such as ngram.
+
+
+def shape_of(config: "VllmConfig", skeleton: "Skeleton") -> Shape:
+    from vllm.v1.kv_cache_interface import MambaSpec
+
+    caches = [layers.cache for layers in skeleton.attention]
+    states = [cache for cache in caches if isinstance(cache, MambaSpec)]
+    pages = [cache for cache in caches if not isinstance(cache, MambaSpec)]
+    model, parallel = config.model_config, config.parallel_config
+    layers = model.get_total_num_hidden_layers()
+    attention = max(layers - len(states), bool(pages))
+    queries = model.get_num_attention_heads(parallel) * model.get_head_size()
+    dense, experts, share, size = _weights(skeleton.model)
+    costs = Costs(
+        weights=dense,
+        head_weights=model.get_vocab_size()
+        * model.get_hidden_size()
+        // parallel.tensor_parallel_size,
+        kv_bytes=sum(cache.page_size_bytes / cache.block_size for cache in pages),
+        pair_flops=attention * 4 * queries,
+        state_bytes=sum(cache.page_size_bytes for cache in states),
+        weight_bytes=size,
+        expert_weights=experts,
+        chosen_share=share,
+    )
+    drafter, speculation = None, config.speculative_config
+    if speculation and speculation.method not in ("ngram", "ngram_gpu", "suffix"):
+        drafter = _drafter(costs, layers, speculation)
+    return Shape(costs, attention, len(states), config.num_speculative_tokens, drafter)
+
+
+def _weights(model: Any) -> tuple[int, int, float, float]:
+    """Dense and expert weights, the experts' chosen share, and a weight's bytes."""
+    from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+    text = getattr(model, "get_language_model", lambda: model)()
+    dense = experts = size = 0
+    share = 0.0
+    for module in text.modules():
+        if isinstance(module, VocabParallelEmbedding):
+            continue
+        for weight in module.parameters(recurse=False):
+            count = weight.numel() * getattr(weight, "packed_factor", 1)
+            size += weight.nbytes
+            if hasattr(module, "local_num_experts") and hasattr(module, "top_k"):
+                experts, share = experts + count, module.top_k / module.global_num_experts
+            else:
+                dense += count
+    return int(dense), int(experts), share, size / (dense + experts)
+
+
+def _drafter(target: Costs, layers: int, speculation: Any) -> Costs:
+    """As that many of the target's layers, at the drafter's width."""
+    draft, model = speculation.draft_model_config, speculation.target_model_config
+    width = draft.get_hidden_size() / model.get_hidden_size()
+    depth = 1 if speculation.method == "mtp" else draft.get_total_num_hidden_layers()
+    words = getattr(draft.hf_config, "draft_vocab_size", None) or draft.get_vocab_size()
+    part = depth / layers * width**2
+    return target._replace(
+        weights=int(target.weights * part),
+        expert_weights=int(target.expert_weights * part),
+        head_weights=int(target.head_weights * width * words / model.get_vocab_size()),
+        kv_bytes=target.kv_bytes * depth / layers,
+        pair_flops=target.pair_flops * depth // layers,
+        state_bytes=0,
+    )
+
+
+def _arrivals(shape: Shape, batch: float) -> float:
+    """The new requests in a step that keep the batch at its size."""
+    return batch * (1 + _ACCEPTED * shape.drafts) / _ANSWER
+
+
+def device_seconds(shape: Shape, batch: float, rates: Rates) -> float:
+    width, context, new = shape.drafts + 1, batch * _CONTEXT, _arrivals(shape, batch)
+    pairs = context * width + new * _PROMPT**2 / 2
+    load = Load(batch * width + new * _PROMPT, context, pairs, batch * (1 + width))
+    seconds = shape.costs.forward_seconds(load, rates)
+    seconds += shape.costs.head_seconds(batch * width, rates)
+    layers = shape.attention_layers + shape.recurrent_layers
+    if (drafter := shape.drafter) is not None:
+        each = drafter.forward_seconds(Load(batch, context, context), rates)
+        seconds += shape.drafts * (each + drafter.head_seconds(batch, rates))
+        layers += 2 * shape.drafts  # With the sampling of each draft.
+    return seconds + layers * _LAUNCHES_IN_A_LAYER * rates.launch_seconds
+
+
+def host_seconds(shape: Shape, batch: float, speed: float) -> float:
+    host = _HostSeconds()
+    seconds = host.step + batch * host.request + host.drafting * bool(shape.drafts)
+    seconds += host.recurrence * bool(shape.recurrent_layers)
+    prefill = shape.attention_layers * host.attention_layer
+    prefill += shape.recurrent_layers * host.recurrent_layer
+    return (seconds + prefill * (1 - math.exp(-_arrivals(shape, batch)))) / speed
+
+
+def gain(shape: Shape, batch: float, rates: Rates, speed: float) -> float:
+    return max(host_seconds(shape, batch, speed) / device_seconds(shape, batch, rates), 1)
+
+
+def report(shape: Shape, rates: Rates, most_requests: int) -> Iterator[str]:
+    yield f"Estimate, not a measurement, for prompts of {_PROMPT} tokens and answers of {_ANSWER}:"
+    yield (
+        f"{'Batch':>7}{'Card, ms a step':>18}"
+        + "".join(f"   {f'A {name}, ms a step':<32}" for name in HOSTS).rstrip()
+    )
+    for batch in sorted({min(size, most_requests) for size in BATCHES}):
+        row = f"{batch:7}{1e3 * device_seconds(shape, batch, rates):18.1f}"
+        for speed in HOSTS.values():
+            likely = gain(shape, batch, rates, speed) >= WORTH_IT
+            words = "gain likely" if likely else "the device sets the pace"
+            row += f"   {1e3 * host_seconds(shape, batch, speed):5.1f}: {words:<25}"
+        yield row.rstrip()

@@ -1,0 +1,64 @@
+"""What the doctor adds to a verdict."""
+
+from collections.abc import Iterator
+
+from vllm.config import VllmConfig
+from vllm.platforms import current_platform
+
+from vllm_plugin_zero.cli import estimate
+from vllm_plugin_zero.cli.costs import rates_of
+from vllm_plugin_zero.cli.verdict import Verdict
+from vllm_plugin_zero.engine.models import decoding_builder_class, is_served
+from vllm_plugin_zero.metrics.cards import card_named
+
+# How the names of the builders start whose kernels the mock GPU lacks.
+_UNTESTED = "FlashInfer", "FlashMLA", "Cutlass", "Tokenspeed", "KimiK3Indexer"
+_MTP_FIELDS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"
+
+
+def remarks(found: Verdict) -> Iterator[str]:
+    if found.warning:
+        yield f"Warning: {found.warning}"
+    if found.outcome != "burst" or (config := found.config) is None:
+        return
+    if current_platform.is_cuda() and (doubts := [*_doubts(found, config)]):
+        yield f"This is only expected: {'; '.join(doubts)}."
+    text = config.model_config.hf_text_config
+    if not config.speculative_config and any(getattr(text, n, 0) for n in _MTP_FIELDS):
+        yield (
+            "The checkpoint has an MTP head that this command leaves unused. To use it: "
+            """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
+        )
+    if found.skeleton is None:
+        return
+    if (card := card_named(current_platform.get_device_name())) is None:
+        yield "There is no estimate for this card. Name a similar one with --device."
+        return
+    shape, limits = estimate.shape_of(config, found.skeleton), config.scheduler_config
+    yield from estimate.report(shape, rates_of(card), limits.max_num_seqs)
+
+
+def _doubts(found: Verdict, config: VllmConfig) -> Iterator[str]:
+    if found.skeleton is None:
+        yield f"the model's layers could not be built here ({found.doubt})"
+        return
+    untested = {
+        layers.backend.get_name()
+        for layers in found.skeleton.attention
+        if not is_served(builder := decoding_builder_class(layers.backend))
+        or builder.__name__.startswith(_UNTESTED)
+    }
+    for module in found.skeleton.model.modules():
+        if getattr(getattr(module, "impl", None), "vllm_flash_attn_version", 0) == 4:
+            untested.add("FlashAttention 4")
+    if config.parallel_config.world_size > 1:
+        untested.add("more than one GPU")
+    if untested:
+        yield f"no test has run with {' or '.join(sorted(untested))}"
+    speculation = config.speculative_config
+    if speculation and speculation.model not in (
+        None,
+        config.model_config.model,
+        speculation.method,
+    ):
+        yield "the drafter's own layers are judged only at start-up"

@@ -1,0 +1,35 @@
+"""Keeps the plugin from changing how a server starts, where it has no reason to."""
+
+from collections.abc import Callable
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from vllm.config import SchedulerConfig
+from vllm.utils.import_utils import resolve_obj_by_qualname
+
+from vllm_plugin_zero.engine.setup import SCHEDULER
+from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.upstream import names
+
+
+def keep_quiet_about_our_scheduler() -> None:
+    reason = "the warning about a scheduler without async scheduling is untrue of ours"
+    apply_hijack(SchedulerConfig, "get_scheduler_cls", _ours, mode="wrap", reason=reason)
+
+
+def _ours(original: Callable[..., type], self: SchedulerConfig) -> type:
+    ours = self.scheduler_cls == SCHEDULER
+    return resolve_obj_by_qualname(SCHEDULER) if ours else original(self)
+
+
+def leave_the_choice_of_frontend() -> None:
+    """With VLLM_USE_RUST_FRONTEND=auto, vLLM 0.36 avoids Rust for any unknown plugin."""
+    if find_spec(names.FRONTEND_SELECTION) is not None:
+        reason = "the engine itself does all that requests need of the plugin"
+        module = import_module(names.FRONTEND_SELECTION)
+        apply_hijack(module, names.IS_NEUTRAL, _neutral, mode="wrap", reason=reason)
+
+
+def _neutral(original: Callable[..., bool], plugin: Any) -> bool:
+    return plugin.module == "vllm_plugin_zero" or original(plugin)
