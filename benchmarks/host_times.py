@@ -47,13 +47,15 @@ def step_milliseconds(llm: Any, batch: int) -> tuple[float, float]:
 
 
 if __name__ == "__main__":
+    from benchmarks import host_times  # By a name that the engine's process can import.
+
     args = common.parse_arguments(__doc__, [*SET_UPS])
     for name in args.only:
         off = off_and_on(engine_kwargs(*SET_UPS[name][:2], args.out))[0]
         off = replace(off, env={**off.env, "VLLM_ENABLE_V1_MULTIPROCESSING": "0"})
         with closing(EngineProcess(off, args.out / f"host-times-{name}.log")) as engine:
             for batch in (1, 8, 64, 256):
-                times = engine.call(step_milliseconds, batch)
+                times = engine.call(host_times.step_milliseconds, batch)
                 print(
                     "{}, batch {}: {:.1f} ms, or {:.1f} with a prefill".format(
                         name, batch, *times

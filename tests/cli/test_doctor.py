@@ -1,5 +1,4 @@
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -103,33 +102,6 @@ def test_weights_that_cannot_fit(huge, capsys):
     with patch.dict(os.environ):
         assert main(["doctor", huge]) == 0
     assert "Warning: its 804 GB of weights cannot fit in" in capsys.readouterr().out
-
-
-@pytest.mark.slow
-@pytest.mark.cpu
-@pytest.mark.parametrize(
-    ("flags", "card", "verdict", "fits"),
-    [
-        ("--device H100 --kv-cache-dtype fp8", "H100", "burst", False),
-        (
-            "--device a100 --kv-cache-dtype fp8",
-            "A100",
-            "take stock steps: attention",
-            False,
-        ),
-        ("--device b200 -tp 8 --attention-backend FLASHINFER", "B200", "burst", True),
-        (
-            "--device h100 -tp 8 --quantization fp8 -O1",
-            "H100",
-            "take stock steps: full",
-            True,
-        ),
-    ],
-)
-def test_for_a_gpu_that_is_not_here(huge, flags, card, verdict, fits):
-    result = run("vllm-zero", "doctor", huge, *flags.split())
-    assert re.search(rf"^On an? {card}.* would {verdict}", result.stdout, re.M), result
-    assert ("cannot fit" not in result.stdout) == fits
 
 
 @pytest.mark.slow

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests import models
+from tests import mock_gpu, models
 from tests.cuda.engines import (
     PROMPTS,
     UNCOMPILED,
@@ -19,7 +19,7 @@ from tests.families.scenes import check_blocks_neighbours_and_prefixes
 
 pytestmark = pytest.mark.gpu
 # Far from 1, at which a scale that is lost would go unnoticed.
-SCALES = {"k_scale": 0.02, "v_scale": 0.05}
+SCALES = {"k_scale": 2**-6, "v_scale": 2**-4}
 
 
 def save_fp8(folder):
@@ -51,9 +51,11 @@ def save_fp8(folder):
 )
 def test_weights_and_cache_also_after_sleep(tmp_path, backend, drafts):
     if torch.cuda.get_device_capability()[0] != 9 and backend == "FLASH_ATTN":
-        pytest.skip("only FlashAttention 3 reads an FP8 cache")
+        pytest.skip("FlashAttention reads an FP8 cache on Hopper")
     exact, model = save_fp8(tmp_path)
     options = {"kv_cache_dtype": "fp8", "attention_backend": backend}
+    if mock_gpu.is_active():  # It lacks FlashAttention 4, which vLLM prefers for FP8.
+        options["attention_config"] = {"flash_attn_version": 3}
     if drafts:
         options["speculative_config"] = {
             "method": "ngram",
@@ -72,5 +74,5 @@ def test_weights_and_cache_also_after_sleep(tmp_path, backend, drafts):
             engine.llm.wake_up()
             if level == 2:
                 engine.llm.collective_rpc("reload_weights")
-            assert layer.attn._k_scale.item() == pytest.approx(SCALES["k_scale"])
+            assert layer.attn._k_scale.item() == SCALES["k_scale"]
             assert assert_bursts_equal_stock_steps(engine, greedy(10)) == before

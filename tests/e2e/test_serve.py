@@ -24,7 +24,7 @@ CITY = {
     "additionalProperties": False,
 }
 TOOL = {"name": "visit", "parameters": CITY, "strict": True}
-# The Rust frontend exports none of the plugin's series, and has no log line of ours.
+# The Rust frontend exports none of the plugin's series.
 behind_python = pytest.mark.parametrize("server", ["python"], indirect=True)
 
 
@@ -195,6 +195,8 @@ def test_the_log(server):
     log = server.log.read_text()
     assert log.count("bursts of up to 16 recorded rounds") == 1
     assert "Unknown vLLM environment variable" not in log
+    assert "custom scheduler class" not in log
+    assert log.count("/metrics cannot carry the vllm:zero_* series") == server.rust
 
 
 def test_vllms_speculation_metrics_are_fed_round_by_round(llama, tmp_path):
@@ -248,19 +250,63 @@ def test_prometheus_series(server):
     )
 
 
-@behind_python
+def logged(server, figure):
+    """The sum of one figure over all of the engine's lines so far."""
+    return sum(map(float, re.findall(rf"{figure}: ([\d.]+)", server.log.read_text())))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 15
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.2)
+
+
 def test_the_log_says_whether_it_helps(server):
     for _ in range(2):
         chat(server, logprobs=True, top_logprobs=21)
     chat(server)
     line = (
-        r"Tokens from bursts: [\d.]+%, Mean burst: [\d.]+ rounds, Most often limited by"
+        r"Engine 000: Tokens from bursts: [\d.]+%, Mean burst: [\d.]+ rounds, "
+        r"Most often limited by: [^,]+, Device waiting: [\d.]+% \([\d.]+ s\), "
+        r"Rounds for each host step: [\d.]+, Tokens thrown away: \d+"
     )
-    deadline = time.monotonic() + 15
-    while not re.search(line, log := server.log.read_text()):
-        assert time.monotonic() < deadline
-        time.sleep(0.2)
+    wait_until(lambda: re.search(line, server.log.read_text()))
+    log = server.log.read_text()
     assert log.count("a decode step was no burst (more than 20 logprobs)") == 1
+
+
+def test_tokens_past_a_stop_string_are_counted(server):
+    time.sleep(1.5)  # For the line that covers the last test.
+    before, counted = server.stats()["burst_tokens"], logged(server, "thrown away")
+    series = server.metric("vllm:zero_discarded_tokens_total")
+    reply = chat(server, stop=["capital"], extra_body={"ignore_eos": True})
+    kept = reply.usage.completion_tokens
+    server.greedy([[5]], 1)  # It ends after any burst that was still in flight.
+    surplus = 1 + server.stats()["burst_tokens"] - before - kept
+    assert surplus > 10
+    if server.rust:  # It does not tell the engine a request's stop strings.
+        time.sleep(1.5)
+        assert 0 < logged(server, "thrown away") - counted < surplus
+    else:
+        wait_until(lambda: logged(server, "thrown away") == counted + surplus)
+        assert server.metric("vllm:zero_discarded_tokens_total") == series + surplus
+
+
+def test_two_api_servers_share_one_line_and_one_count(llama, tmp_path):
+    env = {"VLLM_ZERO_BURST_MS": "0", "VLLM_LOG_STATS_INTERVAL": "1"}
+    with serve(llama, tmp_path, "--api-server-count", "2", **env) as server:
+        for _ in range(8):  # Each has a connection of its own, to either server.
+            server.greedy([[5, 6]], 34)
+        stats = server.stats()
+        wait_until(lambda: server.metric("vllm:zero_rounds_total") == stats["rounds"])
+        assert server.metric("vllm:zero_tokens_total") == 8 * 34
+        assert server.metric("vllm:zero_steps_total", kind="stock") == 8
+        assert server.metric("vllm:zero_steps_total", kind="burst") == stats["bursts"]
+        time.sleep(1.5)
+        lines = re.findall(r".*Tokens from bursts.*", server.log.read_text())
+    assert lines and all(line.startswith("(EngineCore") for line in lines)
+    assert max(float(re.search(r"host step: ([\d.]+)", line)[1]) for line in lines) > 5
 
 
 def test_vllms_flop_counter_is_the_same_with_bursts(llama):

@@ -62,6 +62,7 @@ _IMAGES = {
 
 def _saved(architecture, config):
     def save(folder):
+        Path(folder).mkdir(parents=True, exist_ok=True)
         byte_tokenizer().save_pretrained(folder)
         whole = config() if callable(config) else config
         whole = whole | {"architectures": [architecture]}

@@ -102,3 +102,10 @@ def test_a_fused_decode_takes_stock_steps(tmp_path):
     state = subclass(MambaHybridModelState, "__init__")
     reason = model_blocker(found.config, found.skeleton.model, state, [])
     assert reason == "decode_backend latency_specialized"
+
+
+@pytest.mark.gpu
+def test_an_eager_hybrid_is_named_by_the_doctor_and_the_engine(tmp_path):
+    model, reason = FAMILIES["LFM2"](tmp_path), "--enforce-eager with recurrent layers"
+    assert judge([model, "--enforce-eager"]).reason == reason
+    assert outcome(model, enforce_eager=True) == reason

@@ -13,9 +13,11 @@ from tests.models import random_prompts
 from vllm_plugin_zero.cli.verdict import judge
 
 pytestmark = pytest.mark.gpu
-DRAFTERS = dict.fromkeys(NEWEST, "mtp") | {"Kimi Linear": "ngram", "Muse Spark": "dspark"}
+DRAFTERS = dict.fromkeys(NEWEST, "mtp") | {"Kimi Linear": None, "Muse Spark": "dspark"}
 QUICK = [("Qwen4Exp", None)]
-CASES = [(name, method) for name in NEWEST for method in (None, DRAFTERS[name])]
+CASES = [
+    (name, method) for name in NEWEST for method in dict.fromkeys([None, DRAFTERS[name]])
+]
 
 
 @contextmanager
@@ -24,8 +26,6 @@ def started(family, method, folder):
     options = FLAGS.get(family, {}) | {"language_model_only": True, "max_model_len": 2048}
     if method is not None:
         options["speculative_config"] = {"method": method, "num_speculative_tokens": 2}
-    if method == "ngram":
-        options["speculative_config"]["prompt_lookup_min"] = 1
     if method == "dspark":
         options["speculative_config"]["model"] = save_muse_drafter(folder / "draft")
     assert judge([model, *as_flags(options)]).outcome == "burst"

@@ -23,6 +23,11 @@ def _plain_router(gate, x):
     return (logits, None) if gate.return_bias else logits
 
 
+def _delta_rule_in_triton(*args, enable_pdl=False, **kwargs):
+    layer = import_module("vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn")
+    return layer.fused_gdn_decode_post_conv_mtp_triton(*args, **kwargs)
+
+
 def _scores(queries, weights, keys, scales):
     products = torch.einsum("hd,nd->hn", queries.double(), keys.double()).relu()
     return weights.double() @ products * scales
@@ -81,8 +86,7 @@ def _replacements():
     yield f"{layers}.fused_moe.router.gate_linear.GateLinear", "forward", _plain_router
     delta = f"{layers}.mamba.gdn.qwen_gdn_linear_attn"
     yield delta, "gdn_prefill_conv_supported", _never
-    in_triton = import_module(f"vllm.{delta}").fused_gdn_decode_post_conv_mtp_triton
-    yield "_custom_ops", "fused_gdn_decode_post_conv_mtp", in_triton
+    yield "_custom_ops", "fused_gdn_decode_post_conv_mtp", _delta_rule_in_triton
     for name in ("MHCPreOp", "MHCPostOp", "MHCFusedPostPreOp"):
         operation = getattr(import_module(f"vllm.{layers}.mhc"), name)
         yield f"{layers}.mhc.{name}", "forward_cuda", operation.forward_native
@@ -99,8 +103,8 @@ def _replacements():
 
 @contextmanager
 def detours():
-    """Does nothing on a real GPU or the CPU."""
+    """Does nothing on a real GPU or the CPU. An older vLLM lacks some of the names."""
     with ExitStack() as stack:
         for module, name, value in _replacements() if mock_gpu.is_active() else ():
-            stack.enter_context(patch(f"vllm.{module}.{name}", value))
+            stack.enter_context(patch(f"vllm.{module}.{name}", value, create=True))
         yield

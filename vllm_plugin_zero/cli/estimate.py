@@ -27,13 +27,13 @@ _LAUNCHES_IN_A_LAYER = 12
 class _HostSeconds(NamedTuple):
     """Stock vLLM's, from `benchmarks.host_times` on 2 cores of an AMD EPYC."""
 
-    step: float = 3.0e-3
-    request: float = 2.0e-5
-    drafting: float = 2.0e-3
+    step: float = 1.5e-3
+    token: float = 3.5e-5  # For each that a step yields.
+    drafting: float = 1.3e-3
     recurrence: float = 2.0e-3  # The metadata of a hybrid model's states.
     # A prefill replays no whole graph, so it costs this for each layer of a kind.
-    attention_layer: float = 4.5e-4
-    recurrent_layer: float = 2.0e-3
+    attention_layer: float = 3.3e-4
+    recurrent_layer: float = 1.9e-3
 
 
 class Shape(NamedTuple):
@@ -112,9 +112,13 @@ def _drafter(target: Costs, layers: int, speculation: Any) -> Costs:
     )
 
 
+def _tokens(shape: Shape, batch: float) -> float:
+    return batch * (1 + _ACCEPTED * shape.drafts)
+
+
 def _arrivals(shape: Shape, batch: float) -> float:
     """The new requests in a step that keep the batch at its size."""
-    return batch * (1 + _ACCEPTED * shape.drafts) / _ANSWER
+    return _tokens(shape, batch) / _ANSWER
 
 
 def device_seconds(shape: Shape, batch: float, rates: Rates) -> float:
@@ -133,7 +137,8 @@ def device_seconds(shape: Shape, batch: float, rates: Rates) -> float:
 
 def host_seconds(shape: Shape, batch: float, speed: float) -> float:
     host = _HostSeconds()
-    seconds = host.step + batch * host.request + host.drafting * bool(shape.drafts)
+    seconds = host.step + _tokens(shape, batch) * host.token
+    seconds += host.drafting * bool(shape.drafts)
     seconds += host.recurrence * bool(shape.recurrent_layers)
     prefill = shape.attention_layers * host.attention_layer
     prefill += shape.recurrent_layers * host.recurrent_layer

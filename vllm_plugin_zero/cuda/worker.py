@@ -71,6 +71,6 @@ class ZeroCudaWorker(ZeroWorker):
     def compile_or_warm_up_model(self) -> CompilationTimes:
         times = super().compile_or_warm_up_model()
         if self.model_config.enforce_eager:  # vLLM skipped `capture_model`.
-            self.model_runner.start_executor()
+            self.model_runner.start_executor(graphs_blocker(self.vllm_config))
         self.model_runner.finish_start_up()
         return times

@@ -33,10 +33,12 @@ def config_blocker(config: VllmConfig) -> str | None:
 
 def graphs_blocker(config: VllmConfig) -> str | None:
     """For a GPU. With `--enforce-eager`, rounds run unrecorded."""
+    model = config.model_config
+    if model.enforce_eager and (model.is_hybrid or model.is_attention_free):
+        # Their builders make metadata of a fixed shape only for sizes that have a graph.
+        return "--enforce-eager with recurrent layers"
     full = config.compilation_config.cudagraph_mode.decode_mode() == CUDAGraphMode.FULL
-    return (
-        None if full or config.model_config.enforce_eager else "full CUDA graphs are off"
-    )
+    return None if full or model.enforce_eager else "full CUDA graphs are off"
 
 
 def _listed_option_blocker(config: VllmConfig) -> str | None:

@@ -57,7 +57,8 @@ def decoding_builder(group: AttentionGroup) -> AttentionMetadataBuilder:
 def only_decodes(state: AttentionState) -> AttentionState:
     """Some backends take several tokens for a prefill, which they plan on the host."""
     for metadata in state.attn_metadata.values():
-        if getattr(metadata, "num_prefills", 0):
+        # One that only counts prefills, and plans nothing for them, does no harm.
+        if getattr(metadata, "num_prefills", 0) and getattr(metadata, "prefill", True):
             raise RuntimeError(f"{type(metadata).__name__} takes drafts for a prefill")
     return state
 
