@@ -59,7 +59,7 @@ def invariant(engines: Engines) -> Outcome:
         bursts = ours.counters.get("burst_tokens", 0)
         sound &= same == batch and bursts > 0
         lines.append(
-            f"{name}: {same} of {batch} answers equal stock's ({bursts} tokens from bursts)"
+            f"{name}: {same} of {batch} answers equal stock's, {bursts} burst tokens"
         )
     return {"summary": lines} | ({} if sound else {"status": "failed"})
 

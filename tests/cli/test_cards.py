@@ -82,9 +82,11 @@ def test_what_the_doctor_adds(on_an_h100):
 @pytest.mark.parametrize("name", ["plain", "mtp"])
 def test_the_estimate_has_the_benchmarks_costs(on_an_h100, name):
     _, shape, folder = on_an_h100[name]
-    assert shape.costs == pytest.approx(
-        Costs.of(AutoConfig.from_pretrained(folder)), rel=0.15
-    )
+    charged = Costs.of(AutoConfig.from_pretrained(folder))
+    # The benchmark charges for states in float32, and the doctor reads the cache's type.
+    assert charged.state_bytes / 2 <= shape.costs.state_bytes <= charged.state_bytes
+    found = shape.costs._replace(state_bytes=charged.state_bytes)
+    assert [*found] == pytest.approx([*charged], rel=0.01)
 
 
 def test_a_step_reads_only_the_chosen_experts(on_an_h100):
@@ -117,7 +119,6 @@ def test_the_estimate_is_on_the_right_side_for_every_modelled_load(on_an_h100):
             batch = traffic.rate * steps * estimate.device_seconds(shape, batch, H100)
         stock, ours = (int(time.replace(",", "")) for time in times)
         gains = estimate.gain(shape, batch, H100, host), stock / ours
-        print(host, label, round(batch), gains)
         if len({gain >= estimate.WORTH_IT for gain in gains}) > 1:
             wrong.append((host, label, gains))
     assert wrong == []

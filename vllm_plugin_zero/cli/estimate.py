@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 BATCHES = 1, 8, 64, 256
 # How many times as fast as the host below. The first is near a server's own core.
-HOSTS = {"fast host": 3, "slow host": 1}
+HOSTS = {"Fast host": 3, "Slow host": 1}
 WORTH_IT = 1.15
 # The modelled benchmark's requests, and the share of drafts that it accepts.
 _PROMPT, _ANSWER, _ACCEPTED = 128, 160, 0.5
@@ -71,7 +71,7 @@ def shape_of(config: "VllmConfig", skeleton: "Skeleton") -> Shape:
     )
     drafter, speculation = None, config.speculative_config
     if speculation and speculation.method not in ("ngram", "ngram_gpu", "suffix"):
-        drafter = _drafter(costs, layers, speculation)
+        drafter = _drafter(costs, layers, attention, speculation)
     return Shape(costs, attention, len(states), config.num_speculative_tokens, drafter)
 
 
@@ -80,14 +80,14 @@ def _weights(model: Any) -> tuple[int, int, float, float]:
     from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
     text = getattr(model, "get_language_model", lambda: model)()
-    dense = experts = size = 0
-    share = 0.0
+    dense = experts = 0
+    share = size = 0.0
     for module in text.modules():
         if isinstance(module, VocabParallelEmbedding):
             continue
         for weight in module.parameters(recurse=False):
             count = weight.numel() * getattr(weight, "packed_factor", 1)
-            size += weight.nbytes
+            size += count * _bytes_after_loading(module) or weight.nbytes
             if hasattr(module, "local_num_experts") and hasattr(module, "top_k"):
                 experts, share = experts + count, module.top_k / module.global_num_experts
             else:
@@ -95,7 +95,15 @@ def _weights(model: Any) -> tuple[int, int, float, float]:
     return int(dense), int(experts), share, size / (dense + experts)
 
 
-def _drafter(target: Costs, layers: int, speculation: Any) -> Costs:
+def _bytes_after_loading(layer: Any) -> float:
+    """For a weight that vLLM quantises as it loads; 0 for any other."""
+    method = getattr(layer, "quant_method", None)
+    if not getattr(method, "uses_meta_device", False):
+        return 0
+    return 0.5 if "4" in type(method).__name__ else 1
+
+
+def _drafter(target: Costs, layers: int, attention: int, speculation: Any) -> Costs:
     """As that many of the target's layers, at the drafter's width."""
     draft, model = speculation.draft_model_config, speculation.target_model_config
     width = draft.get_hidden_size() / model.get_hidden_size()
@@ -106,8 +114,8 @@ def _drafter(target: Costs, layers: int, speculation: Any) -> Costs:
         weights=int(target.weights * part),
         expert_weights=int(target.expert_weights * part),
         head_weights=int(target.head_weights * width * words / model.get_vocab_size()),
-        kv_bytes=target.kv_bytes * depth / layers,
-        pair_flops=target.pair_flops * depth // layers,
+        kv_bytes=target.kv_bytes * depth / max(attention, 1),
+        pair_flops=target.pair_flops * depth // max(attention, 1),
         state_bytes=0,
     )
 
@@ -135,30 +143,34 @@ def device_seconds(shape: Shape, batch: float, rates: Rates) -> float:
     return seconds + layers * _LAUNCHES_IN_A_LAYER * rates.launch_seconds
 
 
-def host_seconds(shape: Shape, batch: float, speed: float) -> float:
+def host_seconds(shape: Shape, batch: float, speed: float) -> tuple[float, float]:
+    """For a step that only decodes, and for one with a prefill."""
     host = _HostSeconds()
     seconds = host.step + _tokens(shape, batch) * host.token
     seconds += host.drafting * bool(shape.drafts)
     seconds += host.recurrence * bool(shape.recurrent_layers)
     prefill = shape.attention_layers * host.attention_layer
     prefill += shape.recurrent_layers * host.recurrent_layer
-    return (seconds + prefill * (1 - math.exp(-_arrivals(shape, batch)))) / speed
+    return seconds / speed, (seconds + prefill) / speed
 
 
 def gain(shape: Shape, batch: float, rates: Rates, speed: float) -> float:
-    return max(host_seconds(shape, batch, speed) / device_seconds(shape, batch, rates), 1)
+    """vLLM queues one step ahead, so a quick step cannot make up for a slow one."""
+    device = device_seconds(shape, batch, rates)
+    decode, prefill = (max(own, device) for own in host_seconds(shape, batch, speed))
+    only_decodes = math.exp(-_arrivals(shape, batch))
+    return (only_decodes * decode + (1 - only_decodes) * prefill) / device
 
 
 def report(shape: Shape, rates: Rates, most_requests: int) -> Iterator[str]:
-    yield f"Estimate, not a measurement, for prompts of {_PROMPT} tokens and answers of {_ANSWER}:"
-    yield (
-        f"{'Batch':>7}{'Card, ms a step':>18}"
-        + "".join(f"   {f'A {name}, ms a step':<32}" for name in HOSTS).rstrip()
-    )
+    yield f"Estimate, not a measurement ({_PROMPT} tokens in, {_ANSWER} out)."
+    yield "Milliseconds for a step. A host has two: to decode, and with a prefill."
+    yield f"{'Batch':>7}{'Card':>8}" + "".join(f"    {n:<37}" for n in HOSTS).rstrip()
     for batch in sorted({min(size, most_requests) for size in BATCHES}):
-        row = f"{batch:7}{1e3 * device_seconds(shape, batch, rates):18.1f}"
+        row = f"{batch:7}{1e3 * device_seconds(shape, batch, rates):8.1f}"
         for speed in HOSTS.values():
             likely = gain(shape, batch, rates, speed) >= WORTH_IT
             words = "gain likely" if likely else "the device sets the pace"
-            row += f"   {1e3 * host_seconds(shape, batch, speed):5.1f}: {words:<25}"
+            times = ", ".join(f"{1e3 * t:.1f}" for t in host_seconds(shape, batch, speed))
+            row += f"    {f'{times}: {words}':<37}"
         yield row.rstrip()

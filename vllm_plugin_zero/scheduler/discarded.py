@@ -1,6 +1,7 @@
 """Counts the tokens that were computed and that no client will get."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +15,8 @@ _SEARCHED_TOKENS = 1024
 
 class Discarded:
     def __init__(self, scheduler: Any) -> None:
-        self._requests, self._model = (
-            scheduler.requests,
-            scheduler.vllm_config.model_config,
-        )
+        self._requests = scheduler.requests
+        self._model = scheduler.vllm_config.model_config
         self._count = 0
 
     def take(self) -> int:
@@ -44,10 +43,11 @@ class Discarded:
             )
             return any(stop in text for stop in params.stop)
 
-        if has_stopped(len(tokens)):
-            self._count += len(tokens) - bisect_left(
-                range(len(tokens)), True, key=has_stopped
-            )
+        # Some tokenizers raise for an id that they lack, which must not end the engine.
+        with suppress(Exception):
+            if has_stopped(len(tokens)):
+                kept = bisect_left(range(len(tokens)), True, key=has_stopped)
+                self._count += len(tokens) - kept
 
     @cached_property
     def _tokenizer(self) -> Any:

@@ -44,7 +44,8 @@ def summarise(steps: list[Mapping[str, Any]]) -> Iterator[str]:
         if bursts := sums["bursts"]:
             waited = sums["host_wait_seconds"]
             yield f"Mean burst: {sums['rounds'] / bursts:.1f} rounds"
-            yield f"Most often limited by: {labelled['burst_limits'].most_common(1)[0][0]}"
+            [(limit, _)] = labelled["burst_limits"].most_common(1)
+            yield f"Most often limited by: {limit}"
             share = waited / (waited + sums["device_seconds"])
             yield f"Device waiting: {share:.1%} ({waited:.2f} s)"
         passes = sums["rounds"] + labelled["steps"]["stock"]

@@ -82,6 +82,7 @@ def _features(config: "VllmConfig") -> dict[str, object]:
         "block drafts": method in ("dflash", "dspark"),
         "multi-module MTP": speculation and speculation.use_multi_module_mtp(),
         "MLA": model.use_mla,
+        model.hf_text_config.model_type: True,
         "routed experts": config.aux_output_config.enable_return_routed_experts,
         "sampling masks": model.return_sampling_mask,
     }
@@ -89,7 +90,8 @@ def _features(config: "VllmConfig") -> dict[str, object]:
 
 def _record() -> None:
     current = {str(e): source.digest(e.module, e.name) for e in entries()}
-    if missing := [name for name, digest in current.items() if digest is None]:
+    missing = [name for name, digest in current.items() if digest is None]
+    if missing and installed_release() == SUPPORTED[-1]:  # An older one may lack a model.
         raise SystemExit(f"vLLM {installed_release()} lacks {', '.join(missing)}")
     for part in get_args(Part):
         for entry in changed(part):

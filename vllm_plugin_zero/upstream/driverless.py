@@ -49,7 +49,7 @@ def _offer_any_kernel() -> None:
         try:
             return look_up(space, name)
         except AttributeError:
-            if space.name not in ("_C", "_moe_C") or name.startswith("__"):
+            if space.name not in ("_C", "_moe_C", "_flashkda_C") or name.startswith("__"):
                 raise
             return MagicMock(name=name)
 

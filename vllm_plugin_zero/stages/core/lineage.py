@@ -1,7 +1,5 @@
 """Tells one of vLLM's classes by what it does in a step, not by its name."""
 
-from functools import cache
-
 # Methods of model states and metadata builders that no step calls.
 _SET_UP = {
     "__init__",
@@ -12,7 +10,6 @@ _SET_UP = {
 }
 
 
-@cache
 def step_class(kind: type) -> type:
     """The nearest of `kind` and its bases that overrides a method of a step."""
     for place, candidate in enumerate(kind.__mro__, 1):
