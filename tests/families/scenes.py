@@ -22,7 +22,7 @@ def _assert_same(ours, theirs, skipped=0):
 
 def check_blocks_neighbours_and_prefixes(engine):
     """The first request crosses a block's end after the second has stopped."""
-    size = engine.runner.cache_config.block_size
+    size = engine.scheduler.block_size  # A multiple of each group's.
     # With a drafter, vLLM computes the last block of a hit again.
     hit = size * (1 + bool(engine.runner.speculator))
     prompts = random_prompts([hit + size - 6, 5])

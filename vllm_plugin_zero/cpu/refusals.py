@@ -71,6 +71,11 @@ def check(config: "VllmConfig") -> None:
         ),
         (model.is_encoder_decoder, f"{name}, an encoder-decoder model,", _ELSEWHERE),
         (model.use_mla, f"{name}, which has MLA attention,", _ELSEWHERE),
+        (
+            text.model_type.startswith("muse_spark"),
+            f"{name}, whose layers vLLM has only for GPUs,",
+            "Use a GPU.",
+        ),
         (model.uses_alibi, f"{name}, which has ALiBi attention,", _ELSEWHERE),
         (
             # vLLM's own implementation would ignore the window.

@@ -26,11 +26,11 @@ def _print(
     steps: deque[Mapping[str, Any]], ended: threading.Event, seconds: float, engine: int
 ) -> None:
     while not ended.wait(seconds):
-        if parts := [*summarise([steps.popleft() for _ in range(len(steps))])]:
-            logger.info("vllm-plugin-zero: Engine %03d: %s", engine, ", ".join(parts))
+        if line := summarise([steps.popleft() for _ in range(len(steps))]):
+            logger.info("vllm-plugin-zero: Engine %03d: %s", engine, line)
 
 
-def summarise(steps: list[Mapping[str, Any]]) -> Iterator[str]:
+def summarise(steps: list[Mapping[str, Any]]) -> str:
     sums: dict[str, Any] = defaultdict(int)
     labelled: dict[str, Counter[str]] = defaultdict(Counter)
     for counts in steps:
@@ -39,6 +39,10 @@ def summarise(steps: list[Mapping[str, Any]]) -> Iterator[str]:
                 labelled[name].update(count)
             else:
                 sums[name] += count
+    return ", ".join(_figures(sums, labelled))
+
+
+def _figures(sums: dict[str, Any], labelled: dict[str, Counter[str]]) -> Iterator[str]:
     if tokens := labelled["tokens"].total():
         yield f"Tokens from bursts: {labelled['tokens']['burst'] / tokens:.1%}"
         if bursts := sums["bursts"]:
