@@ -40,7 +40,9 @@ def measure(llm: Any, batch: int) -> None:
         raise RuntimeError(f"{', '.join(idle)} never ran")
     shares = {name: sum(times) / seconds for name, times in spent.items()}
     print(", ".join(f"{name} {share:.2%}" for name, share in shares.items()))
-    common.verdict(f"batch {batch}, share of the time", sum(shares.values()), at_most=0.01)
+    common.verdict(
+        f"batch {batch}, share of the time", sum(shares.values()), at_most=0.01
+    )
 
 
 if __name__ == "__main__":

@@ -44,6 +44,7 @@ def on_an_h100(tmp_path_factory):
     huge = LlamaConfig(**shape, num_attention_heads=128, num_key_value_heads=8)
     commands["405B"] = [saved(folder / "405B", huge, "LlamaForCausalLM")]
     commands["405B, split"] = [*commands["405B"], "-tp", "8", "--quantization", "fp8"]
+    commands["on disk"] = [*commands["Qwen4Exp"], "--engram-config.disk_offload=true"]
     commands["no graphs"] = [*commands["plain"], "-O1"]
     commands["experts"] = [saved(folder / "moe", Qwen3MoeConfig(), "Qwen3MoeForCausalLM")]
     answers = dict(zip(commands, ask("H100", [*commands.values()]), strict=True))
@@ -71,6 +72,7 @@ def test_what_the_doctor_adds(on_an_h100):
     assert "more than one GPU" in printed["405B, split"]
     assert "expected" not in printed["plain"]
     assert "stock steps: full CUDA graphs are off" in printed["no graphs"]
+    assert "stock steps: n-gram embeddings that the host" in printed["on disk"]
     assert "cannot fit" in printed["405B"] and "cannot fit" not in printed["405B, split"]
     assert "MTP head" in printed["unused head"]
     assert "MTP head" not in printed["mtp"] + printed["plain"]

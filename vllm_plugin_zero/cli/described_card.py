@@ -53,5 +53,5 @@ class DescribedCard(ZeroCudaPlatform):
         return 1024  # As many as any command asks for.
 
     @classmethod
-    def is_pin_memory_available(cls) -> bool:
+    def is_confidential_compute(cls) -> bool:
         return False

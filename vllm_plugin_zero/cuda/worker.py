@@ -7,7 +7,7 @@ import torch
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.config import is_zero_no_thread
-from vllm_plugin_zero.cuda import backends, flash_metadata
+from vllm_plugin_zero.cuda import backends, flash_metadata, indexer_tail
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker, graphs_blocker
@@ -64,6 +64,8 @@ class ZeroCudaRunner(ZeroModelRunner):
 class ZeroCudaWorker(ZeroWorker):
     def make_model_runner(self) -> ZeroCudaRunner:
         flash_metadata.install()
+        if self.model_config.use_mla:
+            indexer_tail.install()
         device = CudaDevice(self.device, self.vllm_config, not is_zero_no_thread())
         device.use_dedicated_stream()  # Before the runner notes its main stream.
         return ZeroCudaRunner(self.vllm_config, device)

@@ -57,7 +57,7 @@ def _offer_any_kernel() -> None:
 
 
 class _OnMeta(TorchFunctionMode):
-    """Some layers name the GPU, or read a value from one of their tensors."""
+    """Some layers name a device, or read a value from one of their tensors."""
 
     def __torch_function__(
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
@@ -67,6 +67,9 @@ class _OnMeta(TorchFunctionMode):
             kwargs.get("device") is not None
             and torch.device(kwargs["device"]).type != "cpu"
         ):
+            kwargs["device"] = "meta"
+        # Tables on the host can be as large as the model.
+        if kwargs.pop("pin_memory", False) or function is torch.empty:
             kwargs["device"] = "meta"
         if getattr(function, "__name__", "") in _READS and args[0].is_meta:
             args = torch.ones_like(args[0], device="cpu"), *args[1:]

@@ -22,7 +22,7 @@ class NgramContext(FamilyStage):
 
     @classmethod
     def model_blocker(cls, model: torch.nn.Module) -> str | None:
-        kinds = {type(module).__name__ for module in model.modules()}
+        kinds = {kind.__name__ for part in model.modules() for kind in type(part).mro()}
         if "Qwen4ExpPLEHostStagedEmbedding" in kinds:
             return "n-gram embeddings that the host stages"
         return None
