@@ -8,7 +8,7 @@ from typing import Any
 from benchmarks import common
 from benchmarks.safeguards import timed
 
-_SECONDS = 6.0
+_SECONDS = 21.0  # Two lines, at vLLM's default interval.
 
 
 def measure(llm: Any, batch: int) -> None:
@@ -23,9 +23,9 @@ def measure(llm: Any, batch: int) -> None:
         "amend": StepReporter,
         "request_ended": StepReporter,
         "record": ZeroMetrics,
-        "summarise": log_line,
+        "print_line": log_line,
     }
-    # With a stop string, the engine decodes each answer to count the tokens past it.
+    # With a stop string, the engine searches each answer to count the tokens past it.
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True, stop="absent")
     prompts = [{"prompt_token_ids": [5 + row] * 32} for row in range(batch)]
     llm.generate(prompts, params, use_tqdm=False)
@@ -47,11 +47,7 @@ def measure(llm: Any, batch: int) -> None:
 
 if __name__ == "__main__":
     args = common.parse_arguments(__doc__, ["1", "32"])
-    os.environ.update(
-        VLLM_ZERO_OVERHEAD="1",
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_LOG_STATS_INTERVAL="1",
-    )
+    os.environ.update(VLLM_ZERO_OVERHEAD="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
     model = common.served_host_bound_model(args.out)

@@ -1,10 +1,13 @@
 """The plugin's series in `/metrics`, fed by the scheduler."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
+from itertools import product
 from typing import Any
 
 from prometheus_client import Counter, Gauge
 
+_GAUGE = "host_wait_ratio"
 _COUNTERS = {
     "bursts": "Bursts run.",
     "rounds": "Decode rounds run in bursts.",
@@ -24,31 +27,28 @@ class ZeroMetrics:
     def __init__(self, model_name: str, engines: list[int]) -> None:
         labels = ["model_name", "engine"]
         self._model_name = model_name
-        self._counters = {
+        self._series: dict[str, Any] = {
             name: Counter(f"vllm:zero_{name}", text, labels)
             for name, text in _COUNTERS.items()
-        }
-        self._labelled = {
+        } | {
             name: Counter(f"vllm:zero_{name}", text, [*labels, label])
             for name, (label, text) in _LABELLED.items()
         }
-        self._wait_share = Gauge(
-            "vllm:zero_host_wait_ratio",
+        self._series[_GAUGE] = Gauge(
+            f"vllm:zero_{_GAUGE}",
             "Share of recent decoding in which the device waited for the host.",
             labels,
             multiprocess_mode="mostrecent",
         )
-        for engine in engines:
-            for counter in self._counters.values():
-                counter.labels(model_name, engine)
+        self._updater = cache(self._find_updater)
+        for engine, name in product(engines, _COUNTERS):
+            self._updater(engine, name)  # So that they start at 0.
 
-    def record(self, engine: int, counts: Mapping[str, Any]) -> None:
-        labels = self._model_name, engine
-        for name, counter in self._labelled.items():
-            for label, count in counts.get(name, {}).items():
-                counter.labels(*labels, label).inc(count)
-        for name, counter in self._counters.items():
-            if count := counts.get(name):
-                counter.labels(*labels).inc(count)
-        if "host_wait_ratio" in counts:
-            self._wait_share.labels(*labels).set(counts["host_wait_ratio"])
+    def record(self, engine: int, counts: Mapping[str, float]) -> None:
+        for key, count in counts.items():
+            self._updater(engine, key)(count)
+
+    def _find_updater(self, engine: int, key: str) -> Callable[[float], None]:
+        name, *label = key.split(":", 1)
+        series = self._series[name].labels(self._model_name, engine, *label)
+        return series.set if name == _GAUGE else series.inc

@@ -2,59 +2,53 @@
 
 import threading
 import weakref
-from collections import Counter, defaultdict, deque
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterator
 
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.scheduler.totals import Counts, Reader
 
 
 class LogLine:
-    """A thread sums and prints, so that a step only hands its counts over."""
+    """A thread prints it, so that the last steps before a pause get their line too."""
 
-    def __init__(self, seconds: float, engine: int) -> None:
-        self._steps: deque[Mapping[str, Any]] = deque()
-        self.record, ended = self._steps.append, threading.Event()
+    def __init__(self, reader: Reader, seconds: float, engine: int) -> None:
+        ended = threading.Event()
         self.close = weakref.finalize(self, ended.set)
-        arguments = self._steps, ended, seconds, engine
+        arguments = reader, ended, seconds, engine
         threading.Thread(
-            target=_print, args=arguments, name="zero-log", daemon=True
+            target=_run, args=arguments, name="zero-log", daemon=True
         ).start()
 
 
-def _print(
-    steps: deque[Mapping[str, Any]], ended: threading.Event, seconds: float, engine: int
-) -> None:
+def _run(reader: Reader, ended: threading.Event, seconds: float, engine: int) -> None:
     while not ended.wait(seconds):
-        if line := summarise([steps.popleft() for _ in range(len(steps))]):
-            logger.info("vllm-plugin-zero: Engine %03d: %s", engine, line)
+        print_line(reader, engine)
 
 
-def summarise(steps: list[Mapping[str, Any]]) -> str:
-    sums: dict[str, Any] = defaultdict(int)
-    labelled: dict[str, Counter[str]] = defaultdict(Counter)
-    for counts in steps:
-        for name, count in counts.items():
-            if isinstance(count, dict):
-                labelled[name].update(count)
-            else:
-                sums[name] += count
-    return ", ".join(_figures(sums, labelled))
+def print_line(reader: Reader, engine: int) -> None:
+    if line := ", ".join(_figures(defaultdict(float, reader.news()))):
+        logger.info("vllm-plugin-zero: Engine %03d: %s", engine, line)
 
 
-def _figures(sums: dict[str, Any], labelled: dict[str, Counter[str]]) -> Iterator[str]:
-    if tokens := labelled["tokens"].total():
-        yield f"Tokens from bursts: {labelled['tokens']['burst'] / tokens:.1%}"
-        if bursts := sums["bursts"]:
-            waited = sums["host_wait_seconds"]
-            yield f"Mean burst: {sums['rounds'] / bursts:.1f} rounds"
-            [(limit, _)] = labelled["burst_limits"].most_common(1)
-            yield f"Most often limited by: {limit}"
-            share = waited / (waited + sums["device_seconds"])
-            yield f"Device waiting: {share:.1%} ({waited:.2f} s)"
-        passes = sums["rounds"] + labelled["steps"]["stock"]
-        yield f"Rounds for each host step: {passes / labelled['steps'].total():.1f}"
-    if tokens or sums["discarded_tokens"]:
-        yield f"Tokens thrown away: {sums['discarded_tokens']}"
-    if labelled["fallbacks"]:
-        yield f"Most fallbacks: {labelled['fallbacks'].most_common(1)[0][0]}"
+def _figures(counts: Counts) -> Iterator[str]:
+    if tokens := counts["tokens:burst"] + counts["tokens:stock"]:
+        yield f"Tokens from bursts: {counts['tokens:burst'] / tokens:.1%}"
+    if limit := _commonest(counts, "burst_limits:"):
+        waited = counts["host_wait_seconds"]
+        yield f"Mean burst: {counts['rounds'] / max(counts['bursts'], 1):.1f} rounds"
+        yield f"Most often limited by: {limit}"
+        share = waited and waited / (waited + counts["device_seconds"])
+        yield f"Device waiting: {share:.1%} ({waited:.2f} s)"
+    if steps := counts["steps:burst"] + counts["steps:stock"]:
+        passes = counts["rounds"] + counts["steps:stock"]
+        yield f"Rounds for each host step: {passes / steps:.1f}"
+    if tokens or counts["discarded_tokens"]:
+        yield f"Tokens thrown away: {counts['discarded_tokens']:.0f}"
+    if reason := _commonest(counts, "fallbacks:"):
+        yield f"Most fallbacks: {reason}"
+
+
+def _commonest(counts: Counts, prefix: str) -> str:
+    names = (name for name in counts if name.startswith(prefix))
+    return max(names, key=counts.__getitem__, default="").removeprefix(prefix)

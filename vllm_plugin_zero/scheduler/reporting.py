@@ -1,7 +1,8 @@
 """Keeps vLLM's statistics right under bursts, and adds the plugin's own."""
 
 import math
-from typing import Any
+import time
+from collections import defaultdict
 
 from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -15,22 +16,25 @@ from vllm_plugin_zero.engine.messages import STATS_KEY, BurstOutput, StepPlan, g
 from vllm_plugin_zero.engine.work import Row, step_work
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.scheduler.discarded import Discarded
+from vllm_plugin_zero.scheduler.discarded import StopStrings, past_the_end
 from vllm_plugin_zero.scheduler.log_line import LogLine
+from vllm_plugin_zero.scheduler.totals import Counts, Reader
 
 # A GPU prefills about this many tokens in the time of a round.
 _TOKENS_IN_A_ROUND = 256
 # The share of waiting covers about this much decoding.
 _WINDOW_SECONDS = 5.0
+# Updating the series after every step would slow a small model down.
+_EXPORT_SECONDS = 0.25
 
 
 class StepReporter:
-    """Gathers one step's figures, and then amends the statistics made for it."""
+    """Counts each step, and then amends the statistics made for it."""
 
     def __init__(self, scheduler: Scheduler, blocker: str | None) -> None:
         self._scheduler = scheduler
         self._logged = {blocker}  # Start-up has already logged the blocker.
-        self._counts: dict[str, Any] = {}
+        self._totals = totals = defaultdict[str, float](int)
         # Drafted, accepted and verified tokens of the passes that vLLM does not see.
         self._verifications: list[tuple[int, int, int]] = []
         self._work: PerfStats | None = None
@@ -39,12 +43,13 @@ class StepReporter:
         # had no running request meanwhile, so that such a pause counts as no wait.
         self._stock_rounds = math.inf
         self._recent_wait = self._recent_seconds = 0.0
-        self._discarded, self._line = Discarded(scheduler), None
+        self._stops, self._line = StopStrings(scheduler.vllm_config), None
+        self._unexported, self._next_export = Reader(totals), 0.0
         # Only the Python front end knows to take the counts out of vLLM's statistics.
         self._exports = not envs.VLLM_USE_RUST_FRONTEND
         if scheduler.collect_stats:
             engine = scheduler.parallel_config.data_parallel_index
-            self._line = LogLine(envs.VLLM_LOG_STATS_INTERVAL, engine)
+            self._line = LogLine(Reader(totals), envs.VLLM_LOG_STATS_INTERVAL, engine)
             if not self._exports:
                 logger.info(
                     "vllm-plugin-zero: the Rust frontend's /metrics cannot carry the "
@@ -57,20 +62,24 @@ class StepReporter:
 
     def request_ended(self, request: Request) -> None:
         if self._line is not None:
-            self._discarded.request_ended(request)
+            self._totals["discarded_tokens"] += self._stops.tokens_past(request)
 
     def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
         """Call this before the step is settled."""
         plan, bursts = get_plan(step), isinstance(output, BurstOutput)
-        if self._line is not None:
-            self._discarded.observe(output)
+        running = self._scheduler.requests
+        if not step.num_scheduled_tokens.keys() <= running.keys():
+            self._totals["discarded_tokens"] += past_the_end(output, running)
+        has_stock_step = plan.leaders or (step.num_scheduled_tokens and not bursts)
         if bursts:
-            self._observe_drafts(step, output)
+            if output.log is not None:
+                self._observe_drafts(step, output)
             # A burst that was queued past every request's end is empty.
-            if any(output.gained):
-                self._burst(plan, output)
+            if tokens := sum(output.gained):
+                self._burst(plan, output, tokens)
+                self._totals["steps:burst"] += not has_stock_step
             self._stock_rounds = 0
-        if plan.leaders or (step.num_scheduled_tokens and not bursts):
+        if has_stock_step:
             declined = "declined by worker" if plan.replaces_step else None
             self._stock_step(step, output, plan.fallback or declined)
 
@@ -88,28 +97,42 @@ class StepReporter:
                         stats.perf_stats.num_write_bytes_per_gpu
                     )
                 stats.perf_stats = work
-            if discarded := self._discarded.take():
-                self._counts["discarded_tokens"] = discarded
-            if self._counts and self._line is not None:
-                self._line.record(self._counts)
-            if self._counts and self._exports:
-                carried = stats.kv_connector_stats or {}
-                stats.kv_connector_stats = carried | {STATS_KEY: self._counts}
-        self._counts, self._verifications, self._work = {}, [], None
+            if self._exports:
+                self._export(stats)
+        self._verifications, self._work = [], None
         return stats
+
+    def _export(self, stats: SchedulerStats) -> None:
+        now, scheduler = time.monotonic(), self._scheduler
+        if now < self._next_export and (scheduler.running or scheduler.waiting):
+            return
+        self._next_export = now + _EXPORT_SECONDS
+        if counts := self._unexported.news():
+            if "bursts" in counts:
+                counts["host_wait_ratio"] = self._recent_share_of_waiting(counts)
+            carried = stats.kv_connector_stats or {}
+            stats.kv_connector_stats = carried | {STATS_KEY: counts}
+
+    def _recent_share_of_waiting(self, counts: Counts) -> float:
+        waited = counts.get("host_wait_seconds", 0)
+        seconds = waited + counts.get("device_seconds", 0)
+        kept = _WINDOW_SECONDS / (_WINDOW_SECONDS + seconds)
+        self._recent_wait = self._recent_wait * kept + waited
+        self._recent_seconds = self._recent_seconds * kept + seconds
+        return self._recent_wait / (self._recent_seconds or 1)
 
     def _stock_step(
         self, step: SchedulerOutput, output: ModelRunnerOutput, fallback: str | None
     ) -> None:
         tokens = sum(map(len, output.sampled_token_ids or ()))
         tokens -= sum(getattr(output, "gained", ()))
-        self._counts.setdefault("tokens", {})["stock"] = tokens
-        self._counts["steps"] = {"stock": 1}
+        self._totals["tokens:stock"] += tokens
+        self._totals["steps:stock"] += 1
         rounds = max(step.total_num_scheduled_tokens / _TOKENS_IN_A_ROUND, 1)
         self._stock_rounds += rounds if step.scheduled_cached_reqs.req_ids else math.inf
         if fallback is None:
             return
-        self._counts["fallbacks"] = {fallback: 1}
+        self._totals[f"fallbacks:{fallback}"] += 1
         if fallback not in self._logged:
             self._logged.add(fallback)
             logger.info(
@@ -118,27 +141,21 @@ class StepReporter:
                 fallback,
             )
 
-    def _burst(self, plan: StepPlan, output: BurstOutput) -> None:
+    def _burst(self, plan: StepPlan, output: BurstOutput, tokens: int) -> None:
         scheduler, timing = self._scheduler, output.timing
         explained = self._stock_rounds * timing.busy / output.rounds_run
-        waited = max(0.0, timing.waited - explained)
-        kept = _WINDOW_SECONDS / (_WINDOW_SECONDS + timing.busy + waited)
-        self._recent_wait = self._recent_wait * kept + waited
-        self._recent_seconds = self._recent_seconds * kept + timing.busy + waited
-        self._counts = {
-            "bursts": 1,
-            "steps": {"burst": 1},  # Unless a stock step follows the rounds.
-            "tokens": {"burst": sum(output.gained)},
-            "burst_limits": {plan.limit: 1},
-            "rounds": output.rounds_run,
-            "device_seconds": timing.busy,
-            "host_wait_seconds": waited,
-            "host_wait_ratio": self._recent_wait / (self._recent_seconds or 1),
-        }
+        totals = self._totals
+        totals["bursts"] += 1
+        totals["rounds"] += output.rounds_run
+        totals["tokens:burst"] += tokens
+        totals["device_seconds"] += timing.busy
+        if timing.waited > explained:
+            totals["host_wait_seconds"] += timing.waited - explained
+        totals[f"burst_limits:{plan.limit}"] += 1
         if scheduler.perf_metrics and scheduler.perf_metrics.is_enabled():
             rows = [
-                Row(name, False, request.num_tokens - 1, plan.drafts + 1, rounds, tokens)
-                for name, rounds, tokens in zip(
+                Row(name, False, request.num_tokens - 1, plan.drafts + 1, rounds, gained)
+                for name, rounds, gained in zip(
                     output.members, output.rounds, output.gained, strict=True
                 )
                 if (request := scheduler.requests.get(name)) is not None
