@@ -194,7 +194,7 @@ SET_UPS = {
     "Qwen3.5-VL+mtp": _qwen_vl,
     "Qwen3.5+3-module-mtp": _qwen("qwen3_5_text", modules=3),
     "Qwen3.5+ngram": _with_ngram("Qwen3.5"),
-    "LFM2+ngram": _with_ngram("LFM2", initializer_range=0.1, tie_word_embeddings=True),
+    "LFM2+ngram": _with_ngram("LFM2", initializer_range=0.05, tie_word_embeddings=True),
     "Gemma4+mtp": _gemma4,
     "dflash": _block("dflash"),
     "dspark": _block("dspark"),

@@ -82,6 +82,7 @@ def test_stepping_aside_for_another_plugin(tmp_path):
         "assert {hijack.target for hijack in list_hijacks()} == {\n"
         "    llm_metrics.LLM, worker_trace.WorkerWrapperBase}\n",
         PYTHONPATH=str(tmp_path),
+        VLLM_USE_RUST_FRONTEND="0",  # With `auto`, a patch keeps us out of that choice.
     )
     assert result.returncode == 0, result.stdout
     assert result.stdout.count("VLLM_ZERO_OVERHEAD has no effect") == 1
@@ -154,7 +155,9 @@ def test_importing_is_light_and_patches_nothing():
         "importlib.import_module(f'vllm_plugin_zero.{platform.device_type}.worker')\n"
         "root = vllm_plugin_zero\n"
         "for module in pkgutil.walk_packages(root.__path__, 'vllm_plugin_zero.'):\n"
-        "    if module.name.split('.')[1] != ('cuda' if platform.is_cpu() else 'cpu'):\n"
+        # The doctor's stand-in for a card is a platform too, which vLLM imports by name.
+        "    other = '.cuda.' if platform.is_cpu() else '.cpu.', '.described_card.'\n"
+        "    if not any(part in module.name + '.' for part in other):\n"
         "        importlib.import_module(module.name)\n"
         "assert 'vllm_plugin_zero.serving.admission' in sys.modules\n"
         "assert not hijack.list_hijacks()\n"

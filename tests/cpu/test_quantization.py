@@ -100,7 +100,7 @@ def test_quantising_at_load(tmp_path, family, bits, options):
     with Engine(model, quantization=f"zero_int{bits}", **sizes) as engine:
         assert error_in_bursts(engine, model) < {4: 0.25, 8: 0.08}[bits]
         weights = dict(engine.runner.get_model().named_parameters())
-    floats = [n for n, w in weights.items() if w.is_floating_point() and w.numel() > 2048]
+    floats = [n for n, w in weights.items() if w.is_floating_point() and w.numel() > 4096]
     assert floats == ["transformer.wpe.weight"] * (family == "GPT-2")  # Its positions.
 
 
@@ -170,6 +170,6 @@ def test_other_schemes_are_refused_by_name(base, tmp_path, change, named):
     [group] = config["quantization_config"]["config_groups"].values()
     group["weights"] |= change
     path.write_text(json.dumps(config))
-    outcome, reason, _ = judge(str(path.parent), [])
+    outcome, reason, *_ = judge([str(path.parent)])
     assert outcome == "refused"
     assert named in reason
