@@ -144,7 +144,7 @@ def keep_logprobs(width):
     words = ints(0, 9, BATCH, 3 * width, ENTRY)
     kept = LogprobBuffers(
         alternatives=torch.tensor([-1, 0, 1, 20], dtype=torch.int32)[longs(0, 4, ROWS)],
-        normalisers=torch.randn(BATCH * width),
+        normalisers=torch.randn(BATCH * width, 2),
         words=words,
         floats=torch.randn(words.shape),
         most_tokens=3 * width,
@@ -158,7 +158,7 @@ def keep_named(width):
     values = torch.randn(BATCH, 3 * width, 8)
     ids = ints(0, LARGE_VOCAB, ROWS, 8)
     named = NamedTokens(ints(0, 9, ROWS), ids, values, 8, 3 * width)
-    scores = logits(width), torch.randn(BATCH * width)
+    scores = logits(width), torch.randn(BATCH * width, 2)
     return shape(width), batch(width), *scores, verdict(width), results(width), named
 
 

@@ -16,7 +16,7 @@ from tests.cuda.engines import (
     cuda_engine,
 )
 from tests.e2e.test_speculation import COOLER_DRAFTS, speculation
-from tests.engines import greedy, needs_draft_temperature
+from tests.engines import greedy, needs_draft_temperature, slow
 from tests.families.shapes import FAMILIES
 
 pytestmark = pytest.mark.gpu
@@ -40,7 +40,7 @@ def test_attention(tmp_path, backend, options):
 
 
 @pytest.mark.parametrize(
-    "name", ["eagle3", "near-copy", "eagle", "mtp", "ngram", "suffix"]
+    "name", ["eagle3", "near-copy", slow("eagle"), slow("mtp"), "ngram", "suffix"]
 )
 def test_each_drafter(tmp_path, name):
     target, config = speculation(name, tmp_path)

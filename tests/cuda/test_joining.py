@@ -65,11 +65,13 @@ def test_a_prompt_of_one_token_gets_a_tile_schedule_that_fits(tmp_path):
 
 @pytest.mark.mock_gpu
 def test_vllm_still_needs_the_schedule_of_a_sliding_window_fitted(tmp_path):
-    """The families' tests run this model with the patch."""
     from tests.mock_gpu.native import take_violations
 
+    model = models.save_model(tmp_path, "mistral", sliding_window=20)
+    with cuda_engine(model, **UNCOMPILED):
+        assert take_violations() == []
     with (
         patch("vllm_plugin_zero.cuda.flash_metadata._as_captured", lambda _, same: same),
-        cuda_engine(FAMILIES["Mistral"](tmp_path), bursts=False, **UNCOMPILED),
+        cuda_engine(model, bursts=False, **UNCOMPILED),
     ):
         assert "of another layout" in str(take_violations())

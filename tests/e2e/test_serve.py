@@ -293,6 +293,7 @@ def test_tokens_past_a_stop_string_are_counted(server):
         assert server.metric("vllm:zero_discarded_tokens_total") == series + surplus
 
 
+@pytest.mark.slow
 def test_two_api_servers_share_one_line_and_one_count(llama, tmp_path):
     env = {"VLLM_ZERO_BURST_MS": "0", "VLLM_LOG_STATS_INTERVAL": "1"}
     with serve(llama, tmp_path, "--api-server-count", "2", **env) as server:

@@ -109,3 +109,10 @@ def test_an_eager_hybrid_is_named_by_the_doctor_and_the_engine(tmp_path):
     model, reason = FAMILIES["LFM2"](tmp_path), "--enforce-eager with recurrent layers"
     assert judge([model, "--enforce-eager"]).reason == reason
     assert outcome(model, enforce_eager=True) == reason
+
+
+@pytest.mark.cpu
+def test_the_cpu_refuses_batch_invariance(llama, monkeypatch):
+    monkeypatch.setenv("VLLM_BATCH_INVARIANT", "1")
+    found = judge([llama])
+    assert found.outcome == "refused" and "VLLM_BATCH_INVARIANT" in found.reason

@@ -12,7 +12,7 @@ from vllm.platforms import current_platform
 from vllm.utils.network_utils import get_open_port
 
 from tests.cuda.engines import UNCOMPILED, cuda_engine
-from tests.engines import BLOCK_SIZE, Engine, greedy
+from tests.engines import BLOCK_SIZE, Engine, greedy, slow
 from tests.models import random_prompts
 from tests.structures import structured
 from vllm_plugin_zero.cli.verdict import judge
@@ -43,7 +43,7 @@ def external_hits(engine):
     )
 
 
-@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "ngram"])
+@pytest.mark.parametrize("drafts", [None, slow(NGRAM)], ids=["plain", "ngram"])
 def test_one_engine_decodes_what_another_has_prefilled(llama, tmp_path, drafts):
     options = connector("ExampleConnector", shared_storage_path=str(tmp_path))
     options |= {"enforce_eager": True} if CUDA else {}  # It rules out full graphs.
@@ -74,7 +74,7 @@ def nixl_engine(model, extra=(), **options):
         yield engine
 
 
-@pytest.mark.parametrize("drafts", [None, NGRAM], ids=["plain", "ngram"])
+@pytest.mark.parametrize("drafts", [None, slow(NGRAM)], ids=["plain", "ngram"])
 def test_nixls_decode_side_pulls_a_prefill_while_it_bursts(llama, drafts):
     cores = os.sched_getaffinity(0)
     with (

@@ -140,6 +140,7 @@ def test_after_sleep(engine):
     assert acceptance(engine, greedy(20)) > 0.9
 
 
+@pytest.mark.slow
 def test_the_log_names_the_copy_and_one_switch_turns_both_parts_off(tmp_path, zero_log):
     set_up = speculation("mtp", tmp_path)
     with start(*set_up, env={"VLLM_ZERO_STOCK_DRAFTS": "1"}) as off, off.bursts_of(8, K):

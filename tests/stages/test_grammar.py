@@ -267,6 +267,7 @@ def test_a_slow_grammar_ends_its_burst_early(engine):
     assert engine.stats["rounds"] <= engine.stats["bursts"]
 
 
+@pytest.mark.slow
 def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
     sizes = {"max_num_seqs": 136, "max_num_batched_tokens": 256, "max_model_len": 16}
     if CUDA:

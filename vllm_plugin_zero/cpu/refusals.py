@@ -42,6 +42,8 @@ def _print_briefly(original: Callable[..., None], *exception: Any) -> None:
 def check(config: "VllmConfig") -> None:
     """Raise for all that can be told from the configuration."""
     # Imported late: this module loads before vLLM can be imported.
+    from vllm import envs
+
     from vllm_plugin_zero.upstream import contract
 
     if (model := config.model_config) is None:
@@ -113,6 +115,7 @@ def check(config: "VllmConfig") -> None:
             f"the sleep mode backend {model.sleep_mode_backend}",
             leave_out,
         ),
+        (envs.VLLM_BATCH_INVARIANT, "VLLM_BATCH_INVARIANT", "Unset it, or use a GPU."),
         (model.enable_nccl_comm_suspend, "suspending NCCL communicators", leave_out),
         (
             speculation and speculation.enable_adaptive_verification,

@@ -45,4 +45,4 @@ def _keep_named(
         for column in range(named.counts[row]):
             token = named.token_ids[row * named.most_ids + column]
             logit = load(logits.data, place * logits.stride + token)
-            values[column] = logit - normalisers[2 * place]
+            values[column] = logit - normalisers[2 * place] - normalisers[2 * place + 1]

@@ -59,14 +59,14 @@ def _most_likely(scores: Pointer, size: int, ids: Pointer, count: int) -> None:
 
 
 @inlined
-def _log_sum_exp(scores: Pointer, size: int, weights: Pointer) -> float:
-    peak, mass = largest(scores, size), 0.0
+def _log_mass(scores: Pointer, size: int, peak: float, weights: Pointer) -> float:
+    mass = 0.0
     for first in range(0, size, _CHUNK):
         chunk, count = at(scores, first), min(_CHUNK, size - first)
         for i in range(count):
             weights[i] = exp(load(chunk, i) - peak)
         mass += add_up(weights, count)
-    return peak + math.log(mass)
+    return math.log(mass)
 
 
 @kernel
@@ -95,10 +95,14 @@ def _keep_logprobs(
         ids[0] = verdict.token_ids[i * verdict.stride + j]
         if alternatives:
             _most_likely(scores, size, at(ids, 1), alternatives)
-        normaliser = _log_sum_exp(scores, size, weights) if buffers.normalise else 0.0
-        buffers.normalisers[2 * place] = normaliser
+        peak = log_mass = 0.0
+        if buffers.normalise:
+            peak = largest(scores, size)
+            log_mass = _log_mass(scores, size, np.float32(peak), weights)
+        buffers.normalisers[2 * place] = peak
+        buffers.normalisers[2 * place + 1] = log_mass
         for column in range(alternatives + 1):
-            values[column] = load(scores, ids[column]) - normaliser
+            values[column] = load(scores, ids[column]) - peak - log_mass
         chosen, rank = load(scores, ids[0]), np.int32(0)
         for token in range(size):
             rank = np.int32(rank + np.int32(load(scores, token) >= chosen))

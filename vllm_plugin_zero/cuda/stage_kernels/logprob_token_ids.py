@@ -53,9 +53,7 @@ def _keep_named(
     scores = tl.load(logits.data + place * logits.stride + ids, mask=used)
     delivered = tl.load(results.data + i * results.stride + _COUNT)
     entry = (i * named.most_tokens + delivered + j) * named.most_ids
-    peak, log_mass = (
-        tl.load(normalisers + 2 * place),
-        tl.load(normalisers + 2 * place + 1),
-    )
+    peak = tl.load(normalisers + 2 * place)
+    log_mass = tl.load(normalisers + 2 * place + 1)
     values = scores.to(tl.float32) - peak - log_mass
     tl.store(named.data + entry + column, values, mask=used)
