@@ -24,6 +24,8 @@ def do_without_driver(properties: SimpleNamespace) -> None:
     """For the rest of this process, with `properties` for the card's."""
     for name in _LIBRARIES:
         sys.modules.setdefault(f"vllm.{name}", ModuleType(name))
+    # vLLM would log that this optional package fails to import.
+    sys.modules["nixl_ep"] = None  # type: ignore[assignment]
     os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # Or vLLM would ask NVIDIA's server.
     answers = {
         "torch.cuda.get_device_properties": properties,
