@@ -100,7 +100,9 @@ def test_quantising_at_load(tmp_path, family, bits, options):
     with Engine(model, quantization=f"zero_int{bits}", **sizes) as engine:
         assert error_in_bursts(engine, model) < {4: 0.25, 8: 0.08}[bits]
         weights = dict(engine.runner.get_model().named_parameters())
-    floats = [n for n, w in weights.items() if w.is_floating_point() and w.numel() > 4096]
+    floats = [n for n, w in weights.items() if w.is_floating_point() and w.numel() > 2048]
+    # A wide layer has that many scales, one for each of its columns.
+    floats = [name for name in floats if not name.endswith("_column_scale")]
     assert floats == ["transformer.wpe.weight"] * (family == "GPT-2")  # Its positions.
 
 

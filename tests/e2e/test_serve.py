@@ -277,7 +277,8 @@ def test_the_log_says_whether_it_helps(server):
 
 
 def test_tokens_past_a_stop_string_are_counted(server):
-    time.sleep(1.5)  # For the line that covers the last test.
+    chat(server)  # An engine's first burst has one round, and ends at the stop string.
+    time.sleep(1.5)  # For the line that covers that.
     before, counted = server.stats()["burst_tokens"], logged(server, "thrown away")
     series = server.metric("vllm:zero_discarded_tokens_total")
     reply = chat(server, stop=["capital"], extra_body={"ignore_eos": True})

@@ -4,6 +4,7 @@ import math
 import time
 from collections import defaultdict
 
+import numpy as np
 from vllm import envs
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
@@ -73,7 +74,7 @@ class StepReporter:
         has_stock_step = plan.leaders or (step.num_scheduled_tokens and not bursts)
         if bursts:
             if output.log is not None:
-                self._observe_drafts(step, output)
+                self._observe_drafts(step, output, output.log)
             # A burst that was queued past every request's end is empty.
             if tokens := sum(output.gained):
                 self._burst(plan, output, tokens)
@@ -163,12 +164,14 @@ class StepReporter:
             self._work = step_work(scheduler.perf_metrics, rows)
             self._replaces_work = plan.replaces_step
 
-    def _observe_drafts(self, step: SchedulerOutput, output: BurstOutput) -> None:
+    def _observe_drafts(
+        self, step: SchedulerOutput, output: BurstOutput, log: np.ndarray
+    ) -> None:
         """One pass at a time: vLLM asserts that none accepts more than K."""
         scheduler, level = self._scheduler, self._scheduler.spec_decode_metrics_level
-        if output.log is None or not (scheduler.collect_stats or level != "none"):
+        if not scheduler.collect_stats and level == "none":
             return
-        counts = output.log[..., [DRAFTED, ACCEPTED, DRAFTED]].tolist()
+        counts = log[..., [DRAFTED, ACCEPTED, DRAFTED]].tolist()
         places = {name: index for index, name in enumerate(output.req_ids)}
         for name, gained, passes in zip(
             output.members, output.gained, counts, strict=True
