@@ -3,7 +3,13 @@ from types import ModuleType
 
 import pytest
 
-from vllm_plugin_zero.hijack import HijackError, apply_hijack, list_hijacks, undo_hijack
+from vllm_plugin_zero.hijack import (
+    HijackError,
+    apply_hijack,
+    hijacked,
+    list_hijacks,
+    undo_hijack,
+)
 
 
 class Base:
@@ -84,6 +90,24 @@ def test_applying_twice_changes_nothing():
     assert apply_hijack(Base, "greet", shout, mode="wrap", reason="louder") is first
     assert Base.greet is patched
     assert str(list_hijacks()[-1]) == f"{__name__}.Base.greet (wrap): louder"
+
+
+def test_a_scoped_patch_is_listed_and_ends_with_its_block():
+    with (
+        pytest.raises(KeyError),
+        hijacked(Child, "greet", shout, mode="wrap", reason="louder"),
+    ):
+        assert (Child().greet("a"), list_hijacks()[-1].reason) == ("HELLO A", "louder")
+        raise KeyError
+    assert Child().greet("a") == "hello a"
+
+
+def test_an_inner_scope_leaves_the_same_patch_in_force():
+    with hijacked(Base, "limit", 5, reason="test"):
+        with hijacked(Base, "limit", 5, reason="test"):
+            pass
+        assert Base.limit == 5
+    assert Base.limit == 1
 
 
 def test_two_patches_of_one_name():

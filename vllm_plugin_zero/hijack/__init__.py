@@ -7,8 +7,16 @@ from vllm_plugin_zero.hijack.registry import (
     Hijack,
     HijackError,
     apply_hijack,
+    hijacked,
     list_hijacks,
     undo_hijack,
 )
 
-__all__ = ["Hijack", "HijackError", "apply_hijack", "list_hijacks", "undo_hijack"]
+__all__ = [
+    "Hijack",
+    "HijackError",
+    "apply_hijack",
+    "hijacked",
+    "list_hijacks",
+    "undo_hijack",
+]

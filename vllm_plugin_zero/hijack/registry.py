@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
@@ -81,6 +82,20 @@ def undo_hijack(target: Any, name: str) -> None:
         delattr(target, name)
     else:
         setattr(target, name, hijack._displaced)
+
+
+@contextmanager
+def hijacked(
+    target: Any, name: str, patch: Any, *, reason: str, mode: Mode = "replace"
+) -> Iterator[None]:
+    """`apply_hijack` for the length of a `with` block."""
+    in_force = (id(target), name) in _applied
+    apply_hijack(target, name, patch, reason=reason, mode=mode)
+    try:
+        yield
+    finally:
+        if not in_force:  # Otherwise whoever applied the same patch first undoes it.
+            undo_hijack(target, name)
 
 
 def list_hijacks() -> list[Hijack]:
