@@ -25,12 +25,12 @@ def measure(model: str) -> None:
     from vllm import LLM, SamplingParams
 
     from vllm_plugin_zero.cpu import worker  # noqa: F401  # Must precede the runner.
-    from vllm_plugin_zero.worker import runner
+    from vllm_plugin_zero.worker import start_up
     from vllm_plugin_zero.worker.weights import WeightWatch
 
     checks: list[float] = []
     polls: list[float] = []
-    with timed(runner, "self_check", checks):
+    with timed(start_up, "self_check", checks):
         llm = LLM(**common.engine_kwargs(model, dtype="bfloat16"))
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True)
     start = time.perf_counter()

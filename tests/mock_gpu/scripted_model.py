@@ -20,7 +20,7 @@ from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.grammar.stage import RECENT, Grammar
 from vllm_plugin_zero.stages.options.logprobs import Logprobs
-from vllm_plugin_zero.worker import runner as our_runner
+from vllm_plugin_zero.worker import start_up
 
 TOKEN = 5
 ACCEPTED = np.array([3, 1, 0, 2])
@@ -168,5 +168,5 @@ def install():
         (Grammar, "before_scoring", before_scoring),
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
-    our_runner.self_check = lambda *args: None  # There are no logits to compare.
+    start_up.self_check = lambda *args: None  # There are no logits to compare.
     DraftHead._repack = lambda head: None  # Nor weights, which would seem to change.

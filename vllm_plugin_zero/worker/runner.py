@@ -2,67 +2,39 @@
 
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from importlib.metadata import version
 from typing import Any
 
 import numpy as np
 import torch
 from vllm.config import VllmConfig
-from vllm.distributed.parallel_state import is_global_first_rank
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.outputs import DraftTokenIds
 
-from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.messages import PROCESSED, Notes, StepPlan, get_plan
-from vllm_plugin_zero.engine.switches import engine_switches
-from vllm_plugin_zero.executor import SpecStepKind, ZeroOverheadExecutor
+from vllm_plugin_zero.executor import SpecStepKind
 from vllm_plugin_zero.executor.burst import Burst
 from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.stats import Stats
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
-from vllm_plugin_zero.stages.pipeline import Pipeline
 from vllm_plugin_zero.stages.reasoning import Reasoning
 from vllm_plugin_zero.stop_sequences import stop_sequences
-from vllm_plugin_zero.upstream.runner import BaseRunner
 from vllm_plugin_zero.worker.adapter_loading import load_adapters
-from vllm_plugin_zero.worker.assembly import (
-    guided_burst_seconds,
-    loaded_model_blocker,
-    make_executor,
-)
 from vllm_plugin_zero.worker.burst_output import PendingBurstOutput
 from vllm_plugin_zero.worker.leading_rounds import prepend_rounds
 from vllm_plugin_zero.worker.notes import AmendedOutput, with_notes
 from vllm_plugin_zero.worker.preparations import Preparations
-from vllm_plugin_zero.worker.processors import CustomProcessors
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
-from vllm_plugin_zero.worker.self_check.check import self_check
+from vllm_plugin_zero.worker.start_up import RecordingRunner
 from vllm_plugin_zero.worker.turns import Turns
-from vllm_plugin_zero.worker.weights import WeightWatch
 
 # How long a step that has nothing else to do waits for a grammar to compile.
 _PATIENCE_SECONDS = 0.01
 
 
-class ZeroModelRunner(BaseRunner):
-    # Set only while there is an executor.
-    pipeline: Pipeline
-    _processors: CustomProcessors
-
+class ZeroModelRunner(RecordingRunner):
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
-        super().__init__(vllm_config, zero_device.torch_device)
-        self.zero_device = zero_device
-        self.switches = engine_switches(vllm_config)
-        self.executor: ZeroOverheadExecutor | None = None
-        self.blocker: str | None = None  # Why there is no executor, if one was wanted.
-        self.stats = Stats()
-        self.draft_head: DraftHead | None = None
-        self._weights: WeightWatch | None = None
+        super().__init__(vllm_config, zero_device)
         self._had_calls = False  # Since the last step. Any call may change the weights.
         self._pending: PendingBurstOutput | None = None
         self._leading: list[Burst] = []  # Ahead of the current stock step.
@@ -79,95 +51,11 @@ class ZeroModelRunner(BaseRunner):
         # The last burst's requests and draft count, until vLLM has been told of them.
         self._drafted: tuple[list[str], int] | None = None
 
-    def load_model(self, *args: Any, **kwargs: Any) -> None:
-        super().load_model(*args, **kwargs)
-        wanted = self.switches.overhead and not self.switches.stock_drafts
-        if not wanted or not self.speculator or config_blocker(self.vllm_config):
-            return
-        try:
-            TensorParallelRanks().attempt(self._pack_draft_head)
-        except Exception as error:
-            logger.warning("Drafts keep their full head: %s", error, exc_info=True)
-            self.draft_head = None
-        # vLLM sizes the KV cache by what this leaves.
-        self.model_memory_usage += self.draft_head.nbytes if self.draft_head else 0
-
-    @torch.inference_mode()
-    def _pack_draft_head(self) -> None:
-        self.draft_head = DraftHead.for_runner(self, self.zero_device)
-
-    @torch.inference_mode()
-    def start_executor(self, device_blocker: str | None = None) -> None:
-        """Record the rounds and check them, or find out why not. Needs the KV cache."""
-        if not self.switches.overhead or self.executor or self.blocker:
-            return
-        self.blocker = (
-            config_blocker(self.vllm_config)
-            or device_blocker
-            or loaded_model_blocker(self)
-        )
-        if self.blocker is not None:
-            self.draft_head = None
-            return
-        ranks, failure = TensorParallelRanks(), "recording failed"
-        try:
-            self.pipeline, self.executor = make_executor(self, self.zero_device)
-            self._processors = CustomProcessors(self.sampler)
-            with self.pipeline.start_up(), self._processors.set_aside():
-                self.executor.recordings.warm_up(ranks)
-                self._weights = WeightWatch(self.recorded_modules)
-                failure = "self-check failed"
-                self_check(self, self.pipeline.trials(), ranks)
-            self.executor.reset()
-            self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
-        except Exception as error:
-            logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
-            self.blocker = failure
-            self._stop_executor()
-
     def finish_bursts(self) -> None:
         """Wait until nothing in flight reads the device's memory."""
         self._had_calls = True
         if self.executor is not None:
             self.executor.drain()
-
-    def _stop_executor(self) -> None:
-        if self.executor is not None:
-            self.executor.shutdown()
-        if self._weights is not None:
-            self._weights.close()
-        self.executor = self.draft_head = self._weights = self._drafted = None
-        with suppress(AttributeError):
-            del self.pipeline  # Frees its buffers.
-
-    def finish_start_up(self) -> None:
-        """Forget the warm-up's steps, and say what is active."""
-        self.stats = self.executor.stats if self.executor else Stats()
-        if is_global_first_rank():
-            log = logger.warning if self.blocker else logger.info
-            name = f"vllm-plugin-zero {version('vllm-plugin-zero')}"
-            log("%s on %s: %s", name, self.device.type, self._describe())
-
-    def way_round(self) -> str:
-        """What the start-up line adds to the reason for stock steps."""
-        return ""
-
-    def _describe(self) -> str:
-        if self.executor is None:
-            reason = self.blocker or "VLLM_ZERO_OVERHEAD is off"
-            return f"stock steps only ({reason}){self.way_round()}"
-        switches = self.switches
-        budget = f" within {switches.burst_ms:g} ms" if switches.burst_ms else ""
-        kind = "unrecorded" if self.model_config.enforce_eager else "recorded"
-        if self.speculative_config is not None:
-            budget += f", drafting by {self.speculative_config.method}"
-        if self.draft_head is not None:
-            budget += f" with a 4-bit head of {self.draft_head.nbytes / 2**20:.0f} MiB"
-        thread = "off" if switches.no_thread else "on"
-        return (
-            f"bursts of up to {switches.max_rounds} {kind} rounds{budget}, "
-            f"helper thread {thread}"
-        )
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
@@ -382,7 +270,3 @@ class ZeroModelRunner(BaseRunner):
             if self._had_calls or not step.scheduled_cached_reqs.req_ids:
                 self.draft_head.follow_weights()
             self._had_calls = False
-
-    def shutdown(self) -> None:
-        self._stop_executor()
-        super().shutdown()
