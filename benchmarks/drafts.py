@@ -1,15 +1,15 @@
-"""The 4-bit draft head, and lookup beside a model's drafts.
+"""The 4-bit draft head.
 
 The part `modelled` needs the timed mock GPU, and the others the CPU.
 """
 
 import os
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from operator import truediv
 from statistics import median
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks import common, loads, modelled, prompts
 from benchmarks.gpu_check.models import DRAFTS, save_config, save_drafter
@@ -36,23 +36,8 @@ def _tokens_in_a_round(llm: Any) -> dict[str, float]:
     return {kind: 1 + sum(each) / len(each) for kind, each in accepted.items()}
 
 
-def _with_fewer_parts(llm: Any) -> Iterator[dict[str, float]]:
-    """With both parts, with the 4-bit head alone, and with neither."""
-    core = llm.llm_engine.engine_core.engine_core
-    runner = core.model_executor.driver_worker.worker.model_runner
-    del core.scheduler.tuner.choices[1:]
-    yield _tokens_in_a_round(llm)
-    for owner, part in ((runner.pipeline.drafter, "lookup"), (runner, "draft_head")):
-        if getattr(owner, part) is None:
-            raise SystemExit(f"the engine has no {part}")
-        runner.finish_bursts()
-        setattr(owner, part, None)
-        runner.executor.recordings.discard()
-        yield _tokens_in_a_round(llm)
-
-
 def acceptance(args: Namespace) -> None:
-    """135M drafts for 1.7B. Neither part learns from requests, so each run is cold."""
+    """135M drafts for 1.7B, first with the 4-bit head and then with the real one."""
     os.environ.update(ON, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
@@ -65,12 +50,18 @@ def acceptance(args: Namespace) -> None:
         max_model_len=512,
         kv_cache_memory_bytes=2 << 30,
     )
-    both, head, neither = _with_fewer_parts(llm)
-    for kind, tokens in neither.items():
-        print(f"{kind}: {tokens:.2f} tokens in a round with vLLM's own drafts")
-        common.verdict("the 4-bit head", head[kind] / tokens, at_least=0.95)
-        wanted = 1.1 if kind == "code edits" else 0.99
-        common.verdict("lookup", both[kind] / head[kind], at_least=wanted)
+    core = llm.llm_engine.engine_core.engine_core
+    runner = core.model_executor.driver_worker.worker.model_runner
+    if runner.draft_head is None:
+        raise SystemExit("the engine has no 4-bit head")
+    del core.scheduler.tuner.choices[1:]
+    cheap = _tokens_in_a_round(llm)
+    runner.finish_bursts()
+    runner.executor.recordings.discard()
+    with patch.object(runner.draft_head, "in_use", nullcontext):
+        for kind, tokens in _tokens_in_a_round(llm).items():
+            print(f"{kind}: {tokens:.2f} tokens in a round with vLLM's own drafts")
+            common.verdict("the 4-bit head", cheap[kind] / tokens, at_least=0.95)
 
 
 def mtp_round(args: Namespace) -> None:

@@ -45,8 +45,8 @@ def _edit(task: str, code: str) -> str:
     return f"{task} Answer with the whole new code only.\n\n```python\n{code}\n```"
 
 
-# Model-written. The first two of each kind chose the draft head's design and the
-# lookup's threshold, and the other four took no part in that.
+# Model-written. The first two of each kind chose the draft head's design, and the other
+# four took no part in that.
 BY_KIND = {
     "chat": [
         *CHAT,

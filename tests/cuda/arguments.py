@@ -135,11 +135,6 @@ def measure_ngram(width):
     return rows_with_gaps(), scores, total_len, ints(0, 9, BATCH), width, LENGTH + 1
 
 
-def look_up(width):
-    allowed = ints(0, 5, ROWS).clamp(max=1)
-    return rows_with_gaps(), allowed, requests(width + 1), width, 2, 3
-
-
 def keep_logprobs(width):
     words = ints(0, 9, BATCH, 3 * width, ENTRY)
     kept = LogprobBuffers(
@@ -187,7 +182,6 @@ KERNELS = {
         "drafter": [publish, void_finished],
         "recurrent_state": [find_states],
         "ngram": [measure_ngram],
-        "lookup": [look_up],
         "logprobs": [keep_logprobs],
         "logprob_token_ids": [keep_named],
         "grammar": [mask_logits, report_progress, replace_drafts],

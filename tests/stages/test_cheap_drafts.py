@@ -1,6 +1,5 @@
-"""The drafter's 4-bit head, and lookup beside its drafts, on both devices."""
+"""The drafter's 4-bit head, on both devices."""
 
-from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from importlib import import_module
@@ -16,7 +15,6 @@ from tests.e2e import gpu_pacing
 from tests.e2e.test_speculation import speculation
 from tests.engines import Engine, greedy
 from tests.forks import CONTEXT
-from tests.structures import structured
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
@@ -93,20 +91,6 @@ def test_a_seed_yields_what_it_does_in_stock_steps(engine):
     seeded = greedy(24, temperature=1.0, seed=3, allowed_token_ids=[*range(100, 200)])
     with spoilt_copy(engine):
         acceptance(engine, [seeded, greedy(24)])
-    assert acceptance(engine, greedy(40, temperature=1.0, seed=3, **MONOTONOUS)) < 0.1
-
-
-@pytest.mark.parametrize("temperature", [0, 1.0])
-def test_a_long_match_replaces_the_drafts(engine, temperature):
-    params = greedy(60, temperature=temperature, **MONOTONOUS)
-    assert acceptance(engine, params) > 0.35
-
-
-def test_lookup_beside_a_grammar(engine):
-    params = structured("regex")
-    params["structured_outputs"].regex = "[a-b]{50}"
-    bias = {engine.llm.get_tokenizer().convert_tokens_to_ids("a"): 100}
-    assert acceptance(engine, greedy(50, logit_bias=bias, **params), PROMPTS[:1]) > 0.25
 
 
 def flip_heads(runner):
@@ -141,10 +125,9 @@ def test_after_sleep(engine):
 
 
 @pytest.mark.slow
-def test_the_log_names_the_copy_and_one_switch_turns_both_parts_off(tmp_path, zero_log):
+def test_the_log_names_the_copy_and_a_switch_turns_it_off(tmp_path, zero_log):
     set_up = speculation("mtp", tmp_path)
-    with start(*set_up, env={"VLLM_ZERO_STOCK_DRAFTS": "1"}) as off, off.bursts_of(8, K):
-        assert acceptance(off, greedy(40, **MONOTONOUS)) < 0.1
+    with start(*set_up, env={"VLLM_ZERO_STOCK_DRAFTS": "1"}) as off:
         assert off.runner.draft_head is None
     assert "4-bit head" not in zero_log.text
     with start(*set_up) as on:
@@ -180,32 +163,6 @@ def test_start_up_notices_broken_drafts(tmp_path, zero_log, fault, draft):
     with fault(), start(*drafting_for_itself(tmp_path), bursts=False) as engine:
         assert engine.runner.blocker == "self-check failed"
     assert f"a round gave another draft {draft} than a stock step" in zero_log.text
-
-
-@pytest.mark.cpu
-@pytest.mark.parametrize("drafting", ["greedy", "probabilistic"])
-def test_sampled_answers_have_the_targets_distribution(tmp_path, drafting):
-    target, config = drafting_for_itself(tmp_path)
-    config["draft_sample_method"] = drafting
-    # Every pair of these tokens has a match in the prompt.
-    prompts = [[7, 7, 8, 8, 7, 8]] * 1500
-    params = greedy(5, temperature=2.0, allowed_token_ids=[7, 8])
-    with (
-        patch("vllm_plugin_zero.stages.drafters.lookup._SHORTEST_MATCH", 2),
-        start(target, config, max_num_seqs=32) as ours,
-        ours.bursts_of(4, K),
-        Engine(target, on=False, max_num_seqs=64, seed=1) as plain,
-    ):
-        counts = [
-            Counter(tuple(answer.tokens[2:]) for answer in e.generate(prompts, params))
-            for e in (ours, plain)
-        ]
-        assert ours.runner.draft_head is not None and ours.stats["proposed"] > 1000
-    # The drafter itself seldom proposes an allowed token.
-    assert (ours.stats["accepted"] > 300) == (drafting == "greedy")
-    ours, theirs = counts
-    chi_square = sum((ours[a] - theirs[a]) ** 2 / n for a, n in (ours + theirs).items())
-    assert len(ours + theirs) == 8 and chi_square < 24.3  # p = 0.001
 
 
 def on_two_ranks(target, config):

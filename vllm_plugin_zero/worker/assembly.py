@@ -1,6 +1,7 @@
 """Builds the executor for a runner's loaded model, or says why there can be none."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 from vllm.config import VllmConfig
@@ -58,13 +59,18 @@ def make_executor(
     pipeline = Pipeline(runner, workspace, drafter)
     recorded = not config.model_config.enforce_eager
     recordings = Recordings(
-        pipeline.round, sizes, partial(supersets, runner), COMMON_OPTIONS, recorded
+        pipeline.round, sizes, option_sets(runner), COMMON_OPTIONS, recorded
     )
     parts = math.ceil(runner.max_num_reqs / min(map(max, sizes.values())))
     in_flight = parts * config.max_concurrent_batches
     return pipeline, ZeroOverheadExecutor(
         pipeline.round, recordings, in_flight, not switches.no_thread
     )
+
+
+def option_sets(runner: GPUModelRunner) -> Callable[[int], list[list[frozenset[str]]]]:
+    """From a round's tokens to the sets of optional stages that are recorded ahead."""
+    return partial(supersets, runner)
 
 
 def guided_burst_seconds(config: VllmConfig) -> float:

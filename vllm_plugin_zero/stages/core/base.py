@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 import torch
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
-from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import Stage, Workspace
 from vllm_plugin_zero.stages.reasoning import Reasoning
@@ -95,14 +93,6 @@ class VllmStage(Stage):
     def trial(self) -> Trial | None:
         """Called within `start_up`. None if the other stages' trials cover this one."""
         return None
-
-    def may_replace_drafts(self, query: Query) -> bool:
-        """Only where that cannot change the output: not with a seed, and not if
-        verification uses the drafter's probabilities."""
-        kind = query.params.sampling_type
-        return kind == SamplingType.GREEDY or (
-            kind == SamplingType.RANDOM and self.runner.speculator.draft_logits is None
-        )
 
     def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
         """A copy of one of vLLM's per-request values that keeps its address."""

@@ -13,7 +13,6 @@ from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.attention import map_block_tables
 from vllm_plugin_zero.stages.core.base import BatchStage
 from vllm_plugin_zero.stages.core.seeded import Seeded
-from vllm_plugin_zero.stages.drafters.lookup import Lookup
 from vllm_plugin_zero.upstream.sampler import draft_temperature
 
 
@@ -64,16 +63,12 @@ class ModelDrafter(Drafter):
     def set_up(self) -> None:
         super().set_up()
         self.temperature = self.fixed(draft_temperature(self.runner.sampler))
-        self.lookup = None if self.runner.switches.stock_drafts else Lookup(self)
 
     def run(self, state: RoundState) -> None:
         head, shape = self.runner.draft_head, state.shape
         cheap = head is not None and Seeded.name not in shape.options
         with head.in_use() if cheap else nullcontext():
             super().run(state)
-        count = state.context.num_proposals
-        if self.lookup and shape.drafts and count == self.num_proposals(shape):
-            self.lookup.replace_drafts(state.batch.live_rows, count)
 
     def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
         map_block_tables(self.runner.block_tables, self.speculator.attn_groups)

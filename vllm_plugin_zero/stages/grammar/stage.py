@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
+from vllm.sampling_params import SamplingType, StructuredOutputsParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData
 
@@ -201,7 +201,14 @@ class Grammar(VllmStage, GuidingStage):
         self._fill_masks(places)
 
     def _may_force(self, query: Query) -> bool:
-        return self.name in query.options and self.may_replace_drafts(query)
+        """Other drafts would change the output of a request with a seed, and of a
+        sampled one whose verification uses the drafter's probabilities."""
+        if self.name not in query.options:
+            return False
+        kind = query.params.sampling_type
+        return kind == SamplingType.GREEDY or (
+            kind == SamplingType.RANDOM and self.runner.speculator.draft_logits is None
+        )
 
     def _force_drafts(self) -> None:
         """Let text that the grammar dictates take the place of the first drafts."""
