@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import InitVar, dataclass, field
+from dataclasses import InitVar, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -22,6 +22,11 @@ SWITCH_VARIABLES = {
     "VLLM_LATENCY_DEBUG_NO_DEVICE": "latency_debug_no_device",
 }
 _MOST_ROUNDS = 256
+# Where bursts last only as long as the host's turn, the limits are mere safeguards.
+_GAP_FILLING_DEFAULTS = {"burst_ms": 250.0, "max_rounds": 64}
+# On a CPU the host's work for a burst, about 2 ms, takes the cores from the model.
+# Whole rounds fill at least half of this budget, which keeps that work under a tenth.
+_SHARED_CORES_DEFAULTS = {"burst_ms": 40.0}
 _TRUE = ("1", "true", "yes", "on")
 _FALSE = ("0", "false", "no", "off")
 
@@ -62,8 +67,10 @@ class Switches:
         return self.latency_debug or self.latency_debug_no_device
 
     @classmethod
-    def from_env(cls, environ: Mapping[str, str] = os.environ) -> Switches:
-        values = {}
+    def from_env(
+        cls, environ: Mapping[str, str] = os.environ, **defaults: Any
+    ) -> Switches:
+        values = defaults
         for variable, name in SWITCH_VARIABLES.items():
             if text := environ.get(variable, "").strip():
                 values[name] = _parse(text, type(getattr(cls, name)))
@@ -90,6 +97,31 @@ def _parse(text: str, kind: type) -> Any:
         return kind(text)
     except ValueError:
         return text
+
+
+def steps_block_host() -> bool:
+    """A platform's trait: whether the engine's own thread computes a stock step."""
+    from vllm.platforms import current_platform  # vLLM imports this module first.
+
+    return getattr(type(current_platform), "steps_block_host", False)
+
+
+def hides_host(config: VllmConfig) -> bool:
+    """Whether the host can work on one step while the device runs another."""
+    return not steps_block_host() and bool(config.scheduler_config.async_scheduling)
+
+
+def engine_switches(config: VllmConfig) -> Switches:
+    """The switches, with the defaults that suit an engine's device and scheduling."""
+    switches = Switches.from_env()
+    if config.parallel_config.distributed_executor_backend == "external_launcher":
+        # Each rank has its own scheduler, and their clocks would choose differently.
+        return replace(switches, burst_ms=0)
+    if steps_block_host():
+        return Switches.from_env(os.environ, **_SHARED_CORES_DEFAULTS)
+    if hides_host(config) and switches.burst_ms:
+        return Switches.from_env(os.environ, **_GAP_FILLING_DEFAULTS)
+    return switches
 
 
 def is_zero_no_thread() -> bool:
@@ -148,6 +180,7 @@ class ZeroConfig:
             hf_config=model.hf_config,
             kvcache_block_size=cache.block_size,
             num_kvcache_blocks=cache.num_gpu_blocks or -1,
+            switches=engine_switches(config),
             # vLLM has settled the length, which RoPE scaling may have stretched.
             _clamp=False,
         )

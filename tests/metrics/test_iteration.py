@@ -61,6 +61,7 @@ def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
             "e2e latency(ms)": 200,
             "e2e throughput(tokens/s)": 50,
             "prefill steps": 2,
+            "cached input share": 0,
             "context HFU(%)": 100 * 40 / 0.04 / 2000,
             "context IO efficiency(%)": 100 * 20 / 0.04 / 1000,
             "per token latency(ms)": 120 / 6,
@@ -84,6 +85,7 @@ def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
             "iteration": 3,
             "request": "1/0",
             "input len": 10,
+            "cached input len": 0,
             "output len": 3,
             "prefill time(ms)": 30,
             "prefill rate(tokens/s)": 10 / 0.03,
@@ -136,7 +138,8 @@ def test_what_was_not_measured_is_absent_and_never_zero():
     call = Call(0.0, 0.1, {"0/0": (4, 1)})
     steps = [step(0, 10, None, Row("0", True, 0, 4, tokens=1))]
     columns = summarize(0, call, steps, Setting(multimodal=True)).columns
-    assert [name for name, value in columns.items() if value == 0] == ["decode times"]
+    zeros = [name for name, value in columns.items() if value == 0]
+    assert zeros == ["cached input share", "decode times"]
     unmeasured = ("device", "per token", "decoder", "%", "memory", "bound")
     assert {v for name, v in columns.items() if any(w in name for w in unmeasured)} == {
         None

@@ -22,8 +22,7 @@ from tests.models import random_prompts
 from tests.stages.test_grammar import compiling
 from tests.structures import structured
 from vllm_plugin_zero.cpu.kernels.team import team
-from vllm_plugin_zero.metrics import recorder
-from vllm_plugin_zero.metrics.hardware import device_name
+from vllm_plugin_zero.metrics import hardware, recorder
 
 PROMPTS = random_prompts([10, 30])
 RELEASED = Path(__file__).with_name("released")
@@ -70,7 +69,8 @@ def test_columns_come_from_what_ran(engine):
     )
     assert (second["output len"], second["decode times"]) == ((stop + 5) / 2, decodes)
     assert report["average"]["batch size"] == 1.5
-    assert all(value > 0 for name, value in first.items() if "bound" not in name)
+    may_be_zero = "cached input share", "host wait is lower bound"
+    assert all(value > 0 for name, value in first.items() if name not in may_be_zero)
     assert first["per token latency device(ms)"] <= first["per token latency(ms)"] * 1.2
     assert first["total cache memory(GB)"] == pytest.approx(2**23 / 2**30, rel=0.01)
     assert 2 <= first["peak KV blocks"] <= 3 < first["KV blocks"]
@@ -100,25 +100,46 @@ def test_what_is_printed_and_saved_tells_on_from_off(engine, tmp_path, capsys):
 
 
 @pytest.mark.cpu
-def test_a_run_that_beats_the_cached_peak_corrects_it(llama, tmp_path):
-    key = f"{device_name(torch.device('cpu'))}, {team().size} threads, torch.float32"
+def test_the_best_measurement_of_each_peak_is_kept(tmp_path):
+    key = f"{hardware.device_name(cpu := torch.device('cpu'))}, {team().size} threads"
+    key += ", torch.float32"
     (cache := tmp_path / "zero" / "peaks.json").parent.mkdir()
     cache.write_text(json.dumps({key: [1e15, 1.0], "another device": [2.0, 3.0]}))
-    with Engine(llama) as engine, patch.object(envs, "VLLM_CACHE_ROOT", str(tmp_path)):
+    with patch.object(envs, "VLLM_CACHE_ROOT", str(tmp_path)):
+        peaks = hardware.peaks.__wrapped__(cpu, torch.float32)
+    assert peaks["flops"] == 1e15 and peaks["bytes"] > 1e6
+    kept = {key: [1e15, peaks["bytes"]], "another device": [2, 3]}
+    assert json.loads(cache.read_text()) == kept
+
+
+@pytest.fixture(scope="module")
+def report_of_a_repeated_prompt(llama):
+    """With peaks that any run beats."""
+    peaks = {"flops": 1.0, "bytes": 1.0, "source": "measured on nothing"}
+    with (
+        patch.dict(os.environ, VLLM_LATENCY_DEBUG="1"),
+        patch.object(hardware, "peaks", lambda *args: peaks),
+        Engine(llama) as engine,
+    ):
         for _ in range(2):
-            engine.generate(PROMPTS, greedy(5))
-            report = engine.llm.get_mlu_metrics().to_dict()
-    cached, peaks = json.loads(cache.read_text()), report["environment"]["peaks"]
-    assert cached[key][0] == peaks["flops"] == 1e15
-    assert 1e6 < cached[key][1] <= peaks["bytes"]
-    assert cached["another device"] == [2, 3]
-    # Both calls move the same bytes, so both must be stated against the same peak.
-    first, second = (
-        row["decoder IO efficiency(%)"] * row["per token latency device(ms)"]
-        for row in report["iterations"]
-    )
-    assert first == pytest.approx(second, rel=0.01)
-    assert all(0 < row["decoder IO efficiency(%)"] <= 100 for row in report["iterations"])
+            engine.generate(random_prompts([64]), greedy(2))
+        return engine.llm.get_mlu_metrics()
+
+
+def test_a_run_that_beats_a_peak_shows_it(report_of_a_repeated_prompt):
+    assert report_of_a_repeated_prompt.environment["peaks"]["flops"] == 1
+    assert report_of_a_repeated_prompt.average["context HFU(%)"] > 100
+
+
+def test_cached_tokens_are_not_prefilled(report_of_a_repeated_prompt):
+    report = report_of_a_repeated_prompt
+    prefilled = [
+        request["prefill rate(tokens/s)"] * request["prefill time(ms)"] / 1e3
+        for request in report.requests
+    ]
+    assert prefilled == pytest.approx([64, 16])
+    assert [request["cached input len"] for request in report.requests] == [0, 48]
+    assert [row["cached input share"] for row in report.iterations] == [0, 0.75]
 
 
 def test_against_a_stopwatch(engine):

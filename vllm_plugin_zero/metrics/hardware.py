@@ -16,14 +16,14 @@ import torch
 from vllm import envs
 from vllm.platforms import current_platform
 
+from vllm_plugin_zero.metrics.analytic import count_weights
 from vllm_plugin_zero.metrics.cards import card_named
 
-MEASURED = "measured on"  # How the source of a measured peak starts.
 _STREAMED_BYTES = 1 << 29  # Well beyond any last-level cache that a core can use.
 
 
 def describe(worker: Any) -> dict[str, Any]:
-    """The device's name, and the bytes that the engine holds on it."""
+    """The device's name, the bytes that the engine holds on it, and its weights."""
     device, config = worker.device, getattr(worker.model_runner, "kv_cache_config", None)
     blocks = worker.cache_config.num_gpu_blocks
     cache = held = None
@@ -39,6 +39,7 @@ def describe(worker: Any) -> dict[str, Any]:
         "kv_blocks": blocks if cache else None,
         "cache_bytes": cache,
         "profile_bytes": held,
+        "weights": count_weights(worker.get_model()),
     }
 
 
@@ -51,12 +52,11 @@ def device_name(device: torch.device) -> str:
     return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
 
 
-def peaks(
-    device: torch.device, dtype: torch.dtype, measure_again: bool = False
-) -> dict[str, Any] | None:
+@functools.cache
+def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
     """Peak FLOP/s and bytes/s, and where the figures come from.
 
-    Other load only ever slows a measurement, so the cache keeps the best of them.
+    Other load only ever slows a measurement, so a file keeps the best of all runs.
     """
     name = device_name(device)
     if (card := card_named(name)) and dtype.itemsize == 2:
@@ -78,16 +78,13 @@ def peaks(
     known: dict[str, Any] = {}
     with suppress(OSError, ValueError, TypeError):
         known = dict(json.loads(path.read_text()))
-    flops = bandwidth = 0.0
+    best = _measure(product, rows, device, dtype)
     with suppress(LookupError, ValueError, TypeError):
-        flops, bandwidth = map(float, known[key])
-    if measure_again or not (flops > 0 and bandwidth > 0):
-        measured = _measure(product, rows, device, dtype)
-        flops, bandwidth = max(measured[0], flops), max(measured[1], bandwidth)
-        with suppress(OSError):  # A cache that cannot be written costs only time.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(known | {key: [flops, bandwidth]}))
-    return {"flops": flops, "bytes": bandwidth, "source": f"{MEASURED} {key}"}
+        best = max(best[0], known[key][0]), max(best[1], known[key][1])
+    with suppress(OSError):  # The figures hold without the file.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(known | {key: best}))
+    return {"flops": best[0], "bytes": best[1], "source": f"measured on {key}"}
 
 
 def _measure(

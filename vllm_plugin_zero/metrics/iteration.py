@@ -65,6 +65,7 @@ def summarize(
 
     context = total(seconds for step, seconds in timed if step.is_prefill)
     context_device = total(step.device_seconds for step in prefills)
+    cached = _cached_lens(steps)
     columns: Columns = {
         "batch size": len(inputs),
         "input len": fmean(inputs),
@@ -74,6 +75,7 @@ def summarize(
         "e2e latency(ms)": 1e3 * e2e,
         "e2e throughput(tokens/s)": sum(outputs if generates else inputs) / e2e,
         "prefill steps": len(prefills),
+        "cached input share": ratio(sum(cached.values()), sum(inputs)),
         **_efficiency("context", prefills, setting),
     }
     if setting.multimodal:
@@ -92,7 +94,7 @@ def summarize(
         "peak KV blocks": max((step.kv_blocks for step in steps), default=0) or None,
         HOST_WAIT_IS_BOUND: None if wait is None else int(not replayed),
     }
-    return Iteration(index, call, columns, _requests(index, call, steps), steps)
+    return Iteration(index, call, columns, _requests(index, call, steps, cached), steps)
 
 
 def _useful(call: Call, steps: Sequence[Step]) -> list[Step]:
@@ -184,7 +186,15 @@ def _host_wait(steps: Sequence[Step]) -> float | None:
     return ratio(max(window - sum(seconds for _, seconds in spans), 0), window, 100)
 
 
-def _requests(index: int, call: Call, steps: Sequence[Step]) -> list[Columns]:
+def _cached_lens(steps: Sequence[Step]) -> Counter[str]:
+    """For each request, the prompt tokens that the KV cache had before its first step."""
+    rows = [row for step in steps for row in step.rows]
+    return Counter({row.request_id: row.computed for row in reversed(rows)})
+
+
+def _requests(
+    index: int, call: Call, steps: Sequence[Step], cached: Counter[str]
+) -> list[Columns]:
     launched: dict[str, float] = {}
     first: dict[str, float] = {}
     last: dict[str, float] = {}
@@ -204,8 +214,9 @@ def _requests(index: int, call: Call, steps: Sequence[Step]) -> list[Columns]:
             "iteration": index,
             "request": name,
             "input len": input_len,
+            "cached input len": cached[name],
             "prefill time(ms)": ratio(prefill, 1e-3),
-            "prefill rate(tokens/s)": ratio(input_len, prefill),
+            "prefill rate(tokens/s)": ratio(input_len - cached[name], prefill),
         }
         if output_len is not None:
             request |= {

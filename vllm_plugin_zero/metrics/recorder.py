@@ -6,17 +6,13 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.metadata import version
 from typing import Any
-
-from vllm.v1.metrics.perf import ModelMetrics
 
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.engine.setup import has_our_scheduler
 from vllm_plugin_zero.engine.work import Row, step_work
-from vllm_plugin_zero.metrics import csv_file, efficiency
-from vllm_plugin_zero.metrics.hardware import MEASURED
+from vllm_plugin_zero.metrics import csv_file
 from vllm_plugin_zero.metrics.iteration import Iteration, Setting, summarize
 from vllm_plugin_zero.metrics.report import Report
 from vllm_plugin_zero.metrics.steps import Call, Step, sequence_id
@@ -36,7 +32,6 @@ class Metric:
         self._hardware: dict[str, Any] | None = None  # Set once the workers trace.
         self._on_device = False
         self._setting: Setting | None = None
-        self._measured_again = False
         self._started: float | None = None
         self._unfetched: list[Call] = []
         self._unfetched_tokens = 0
@@ -99,7 +94,6 @@ class Metric:
     def iterations(self) -> list[Iteration]:
         if self._unfetched:
             self._fetch()
-        self._correct_peaks()
         return list(self._iterations)
 
     def environment(self) -> dict[str, Any]:
@@ -154,27 +148,15 @@ class Metric:
                 iteration.call.lengths.clear()
             kept += len(iteration.requests) + sum(len(s.rows) for s in iteration.steps)
 
-    def _correct_peaks(self) -> None:
-        """Raise a measured peak that an iteration beat, and restate all against it."""
-        if self._hardware is None or self._setting is None:
-            return
-        old, rows = self._hardware.get("peaks"), [it.columns for it in self._iterations]
-        if not (old and old["source"].startswith(MEASURED) and efficiency.beaten(rows)):
-            return
-        # The cached measurement may have been made while the machine was busy.
-        measured = old if self._measured_again else self._ask("new peaks")[-1]
-        self._measured_again = True
-        self._hardware["peaks"] = new = efficiency.restate(rows, old, measured)
-        self._setting = replace(
-            self._setting, peak_flops=new["flops"], peak_bytes=new["bytes"]
-        )
-
     def _settings(self) -> Setting:
         if self._setting is None:
+            # Imported late: a CPU worker must prepare before vLLM's layers load.
+            from vllm_plugin_zero.metrics.analytic import analytic_model
+
             hardware = self._hardware
             assert hardware is not None
-            model = ModelMetrics(self._config)
-            if self._on_device and model.is_enabled():
+            model = analytic_model(self._config, hardware["weights"])
+            if self._on_device and model is not None:
                 hardware["peaks"] = self._ask("peaks")[-1]
             peaks = hardware.get("peaks") or {}
 

@@ -37,7 +37,6 @@ def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) 
     if command == "take":
         steps = self._zero_tracer.take()
         return time.perf_counter(), steps
-    if command in ("peaks", "new peaks"):
-        again = command == "new peaks"
-        return hardware.peaks(worker.device, worker.model_config.dtype, again)
+    if command == "peaks":
+        return hardware.peaks(worker.device, worker.model_config.dtype)
     raise ValueError(f"zero_trace has no command {command!r}")
