@@ -1,6 +1,6 @@
 """Stock vLLM against the plugin on the timed mock GPU: `make bench-modelled`.
 
-The host's code is real, and the device is charged as cli/costs.py says. These are not
+The host's code is real, and the device is charged as costs.py says. These are not
 GPU figures. A faster host is modelled by slowing the device and the arrivals down.
 """
 
@@ -18,9 +18,9 @@ from tabulate import tabulate
 from transformers import AutoConfig
 
 from benchmarks import common, loads
+from benchmarks.costs import H100_LIMITS, Costs, Load
 from benchmarks.gpu_check.engines import DEEP_QUEUE
 from benchmarks.gpu_check.models import DRAFTS, save_config, save_drafter
-from vllm_plugin_zero.cli.costs import H100_LIMITS, Costs, Load
 from vllm_plugin_zero.cli.engine_process import EngineProcess
 from vllm_plugin_zero.cli.harness import off_and_on, take_turns
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
+from benchmarks.costs import H100, Costs, Load
 from tests.mock_gpu.native import library, state
-from vllm_plugin_zero.cli.costs import H100, Costs, Load
 from vllm_plugin_zero.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.stages.drafters.draft_head import MOST_ROWS
 
