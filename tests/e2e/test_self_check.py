@@ -15,7 +15,7 @@ from tests.e2e.test_fallbacks import PROMPTS, assert_runs_stock_steps
 from tests.engines import Engine, greedy
 from tests.forks import CONTEXT
 from vllm_plugin_zero.stages.pipeline import FINISHING
-from vllm_plugin_zero.worker import runner
+from vllm_plugin_zero.worker import runner, start_up
 from vllm_plugin_zero.worker.ranks import TensorParallelRanks
 from vllm_plugin_zero.worker.self_check import check as self_check
 
@@ -72,7 +72,9 @@ def check_again(llama):
         def check():
             pipeline = engine.runner.pipeline
             with pipeline.start_up():
-                runner.self_check(engine.runner, pipeline.trials(), TensorParallelRanks())
+                start_up.self_check(
+                    engine.runner, pipeline.trials(), TensorParallelRanks()
+                )
 
         yield check
 
@@ -123,10 +125,10 @@ def test_it_leaves_no_trace(llama):
             with engine.bursts_of(4, drafts=2):
                 return state, engine.generate(PROMPTS, greedy(20, temperature=1.0))
 
-    with patch.object(runner, "self_check", wraps=runner.self_check) as spy:
+    with patch.object(start_up, "self_check", wraps=start_up.self_check) as spy:
         state, unseeded = state_and_answers()
     spy.assert_called_once()
-    with patch.object(runner, "self_check"):
+    with patch.object(start_up, "self_check"):
         untouched, expected = state_and_answers()
     assert all(map(torch.equal, state, untouched))
     assert unseeded == expected

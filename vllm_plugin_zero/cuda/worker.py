@@ -1,6 +1,5 @@
 """The CUDA worker, which records its rounds along with vLLM's own graphs."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker, graphs_blocker
 from vllm_plugin_zero.engine.models import ATTENTION
 from vllm_plugin_zero.executor.recordings import start_up_shapes
-from vllm_plugin_zero.stages.pipeline import supersets
-from vllm_plugin_zero.worker.assembly import loaded_attention
+from vllm_plugin_zero.worker.assembly import loaded_attention, option_sets
 from vllm_plugin_zero.worker.runner import ZeroModelRunner
 from vllm_plugin_zero.worker.worker import ZeroWorker
 
@@ -54,7 +52,7 @@ class ZeroCudaRunner(ZeroModelRunner):
         if config_blocker(self.vllm_config) is not None:
             return 0
         recorded = recorded_sizes(self.vllm_config, on_demand=False)
-        groups = start_up_shapes(recorded, partial(supersets, self))
+        groups = start_up_shapes(recorded, option_sets(self))
         graphs = sum(1 + len(group) for group in groups)
         tokens = max(sizes[-1] * (drafts + 1) for drafts, sizes in recorded.items())
         logits = tokens * self.vocab_size

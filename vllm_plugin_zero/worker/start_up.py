@@ -16,6 +16,7 @@ from vllm_plugin_zero.executor.stats import Stats
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.pipeline import Pipeline
+from vllm_plugin_zero.upstream.patches import placeholder_drafts
 from vllm_plugin_zero.upstream.runner import BaseRunner
 from vllm_plugin_zero.worker.assembly import (
     guided_burst_seconds,
@@ -35,6 +36,7 @@ class RecordingRunner(BaseRunner):
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
+        placeholder_drafts.apply()
         self.zero_device = zero_device
         self.switches = engine_switches(vllm_config)
         self.executor: ZeroOverheadExecutor | None = None
