@@ -7,10 +7,10 @@ import sys
 
 import pytest
 
+from benchmarks.costs import H100, Costs, Load
 from benchmarks.gpu_check.models import save_config
 from benchmarks.modelled import check_limits
 from tests import mock_gpu
-from vllm_plugin_zero.cli.costs import H100, Costs, Load
 
 
 @pytest.mark.gpu
