@@ -1,3 +1,4 @@
+import ctypes
 import gc
 import operator
 import os
@@ -13,6 +14,7 @@ os.environ.update(
 from unittest.mock import patch
 
 import pytest
+import torch
 from hypothesis import settings
 from vllm.platforms import current_platform
 
@@ -79,6 +81,32 @@ def ways_round_what_the_mock_gpu_lacks():
 def shared_process_groups():
     """vLLM's groups are global, so an engine that ends must leave them to the rest."""
     with patch("vllm.v1.engine.core.cleanup_dist_env_and_memory"):
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def separate_cublas_workspaces():
+    """An engine that ends must not free the workspace that another's graphs use.
+
+    vLLM frees all of them at shutdown. torch frees a stream's with any graph that was
+    captured on it, and hands out the same 32 streams in turn.
+    """
+    if not current_platform.is_cuda():
+        yield
+        return
+    from vllm.v1.worker.gpu import cudagraph_utils
+
+    capture = cudagraph_utils.graph_capture
+
+    def on_a_new_stream(device, stream):
+        handle = ctypes.c_void_p()
+        torch.cuda.cudart().cudaStreamCreate(ctypes.addressof(handle))
+        return capture(device, stream or torch.cuda.ExternalStream(handle.value))
+
+    with (
+        patch("torch._C._cuda_clearCublasWorkspaces"),
+        patch.object(cudagraph_utils, "graph_capture", on_a_new_stream),
+    ):
         yield
 
 

@@ -3,6 +3,7 @@
 torch and vLLM link these dynamically, so the preloaded library's symbols win.
 """
 
+import hashlib
 import re
 import subprocess
 from importlib.util import find_spec
@@ -60,11 +61,11 @@ def stubs(names):
 
 
 def build(home):
-    """Returns the library's path."""
-    folder = home / "lib"
-    library, inputs = folder / "libcuda.so.1", [*SOURCES.iterdir(), Path(__file__)]
-    changed = max(path.stat().st_mtime for path in inputs)
-    if library.exists() and library.stat().st_mtime > changed:
+    """Returns the library's path. Checkouts with other sources can share a `home`."""
+    inputs = [*sorted(SOURCES.iterdir()), Path(__file__)]
+    digest = hashlib.sha256(b"".join(map(Path.read_bytes, inputs))).hexdigest()
+    folder = home / f"lib-{digest[:12]}"
+    if (library := folder / "libcuda.so.1").exists():
         return library
 
     (plugin := folder / "mock_gpu-0.dist-info").mkdir(parents=True, exist_ok=True)
