@@ -80,6 +80,31 @@ def test_a_checkpoint_gives_what_its_dequantised_weights_give(base, tmp_path, na
         assert sum(p.nbytes for p in layer.parameters()) < 1.2 * 64 * 128
 
 
+def changed(folder, **fields):
+    path = Path(folder, "config.json")
+    config = json.loads(path.read_text())
+    config["quantization_config"] |= fields
+    path.write_text(json.dumps(config))
+    return folder
+
+
+def test_quantised_attention_beside_experts_that_are_ignored(tmp_path):
+    base = FAMILIES["Qwen3-MoE"](tmp_path / "base", **GENTLE)
+    packed, twin = CHECKPOINTS["W4A16"](base, tmp_path)  # Experts are no `Linear` there.
+    options = {"dtype": "float16", "skip_tokenizer_init": True}
+    ignore = ["lm_head", "re:.*mlp.gate$", "re:.*shared_experts.*"]
+    found = judge([changed(packed, ignore=ignore)])
+    assert found.outcome == "refused" and "quantization of experts" in found.reason
+
+    destroy_model_parallel()  # The groups of a dense engine have none for experts.
+    with pytest.raises(ValueError, match=r"the experts model\.layers\.1\.\S+ cannot run"):
+        Engine(changed(packed, ignore=[*ignore, "re:.*0.mlp.experts.*"]), **options)
+    with Engine(changed(packed, ignore=[*ignore, "re:.*mlp.*"]), **options) as engine:
+        assert error_in_bursts(engine, twin) < 0.015
+        attention = engine.runner.get_model().model.layers[0].self_attn
+        assert not attention.qkv_proj.weight.is_floating_point()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "bits", "options"),

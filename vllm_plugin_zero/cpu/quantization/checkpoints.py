@@ -1,12 +1,15 @@
 """Quantised checkpoints: vLLM's loaders read them, and these kernels repack them."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
 import torch
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.kernels.linear.base import LinearKernel
+from vllm.model_executor.layers.fused_moe import RoutedExperts, UnquantizedFusedMoEMethod
 from vllm.model_executor.layers.quantization import auto_gptq
+from vllm.model_executor.layers.quantization.compressed_tensors import compressed_tensors
 from vllm.model_executor.layers.quantization.utils import w8a8_utils
 from vllm.platforms.interface import PlatformEnum
 
@@ -127,6 +130,21 @@ def _keep_each_scale(
     return w8a8_utils.convert_to_channelwise(scales, logical_widths), weight
 
 
+def _only_plain_experts(
+    original: Callable[..., Any], self: Any, layer: Any, prefix: str
+) -> Any:
+    if not isinstance(layer, RoutedExperts):
+        return original(self, layer, prefix)
+    cause = None
+    try:
+        if isinstance(method := original(self, layer, prefix), UnquantizedFusedMoEMethod):
+            return method
+    except Exception as error:  # Each of vLLM's methods fails in its own way on a CPU.
+        cause = error
+    feature = f"compressed-tensors quantization of the experts {prefix}"
+    raise refusal(feature, "Use a checkpoint that ignores all experts.") from cause
+
+
 @cache
 def install() -> None:
     drop_cpu_linear_kernels()
@@ -142,6 +160,13 @@ def install() -> None:
         "requantize_with_max_scale",
         _keep_each_scale,
         reason="it needs a C++ kernel, and ours takes a scale for each column",
+    )
+    apply_hijack(
+        compressed_tensors.CompressedTensorsConfig,
+        "get_quant_method",
+        _only_plain_experts,
+        mode="wrap",
+        reason="the CPU has no kernels for a checkpoint's quantised experts",
     )
     apply_hijack(
         auto_gptq,
