@@ -1,22 +1,34 @@
 import json
+import subprocess
+from types import SimpleNamespace
 
 import pytest
 
-from vllm_plugin_zero.cli import main
+from tests.cli.forked import ForkedHost
+from tests.forks import CONTEXT
+from vllm_plugin_zero.cli import bench, engine_process, main
 from vllm_plugin_zero.cli.bench import _judge
 from vllm_plugin_zero.cli.chart import draw
-from vllm_plugin_zero.cli.engine_flags import check_syntax, check_values
+from vllm_plugin_zero.cli.engine_flags import engine_args
 from vllm_plugin_zero.cli.engine_process import Run
 from vllm_plugin_zero.cli.harness import Comparison
 
 
+@pytest.fixture(autouse=True)
+def from_the_fork_server(monkeypatch):
+    monkeypatch.setattr(bench, "get_context", lambda method: CONTEXT)
+    forked = SimpleNamespace(**vars(subprocess) | {"Popen": ForkedHost})
+    monkeypatch.setattr(engine_process, "subprocess", forked)
+
+
 @pytest.mark.slow
-def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
+def test_a_whole_run_with_flags_for_vllm(custom_code, tmp_path, capsys):
     results, chart = tmp_path / "out.json", tmp_path / "out.png"
     options = (
         f"--batch-sizes 1 3 --output-len 40 --repeats 2 --json {results} --chart {chart}"
     )
-    assert main(["bench", llama, *options.split(), "--max-num-seqs", "2"]) == 0
+    flags = "--max-num-seqs", "2", "--trust-remote-code"
+    assert main(["bench", custom_code, *options.split(), *flags]) == 0
     table = capsys.readouterr().out
     assert "speed-up" in table and "control: the switch off again" in table
     assert chart.read_bytes().startswith(b"\x89PNG")
@@ -30,7 +42,6 @@ def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
     assert not rows["batch 3", "control"]["counters"].get("bursts")
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -38,6 +49,9 @@ def test_a_whole_run_with_flags_for_vllm(llama, tmp_path, capsys):
         (["--json", "/no/such/folder/out.json"], "cannot write"),
         (["--chart", "out.txt"], "must end in"),
         (["--batchsizes", "1"], "--batchsizes 1. Did you mean --batch-sizes?"),
+        (["--gpu-memory-utilization", "7"], "less than or equal to 1"),
+        (["--speculative-config", '{"method": "ngram"}'], "num_speculative_tokens"),
+        (["--max-model-len", "99"], "160 tokens, but --max-model-len is 99"),
     ],
 )
 def test_bad_arguments(llama, capsys, arguments, cause):
@@ -57,20 +71,7 @@ def test_bad_arguments(llama, capsys, arguments, cause):
 )
 def test_flags_that_vllm_cannot_parse(flags, cause):
     with pytest.raises(ValueError, match=cause):
-        check_syntax(flags, ["--repeats"])
-
-
-@pytest.mark.parametrize(
-    ("flags", "cause"),
-    [
-        (["--gpu-memory-utilization", "7"], "less than or equal to 1"),
-        (["--speculative-config", '{"method": "ngram"}'], "num_speculative_tokens"),
-        (["--max-model-len", "99"], "100 tokens, but --max-model-len is 99"),
-    ],
-)
-def test_values_that_make_no_engine(llama, flags, cause):
-    with pytest.raises(ValueError, match=cause):
-        check_values(flags, {"model": llama}, length=100)
+        engine_args(flags, {}, ["--repeats"])
 
 
 def test_the_chart_explains_control_and_puts_labels_on_their_bars():

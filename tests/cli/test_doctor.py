@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 from transformers import LlamaConfig
 
+from tests.cli import forked
 from tests.upstream.test_contract import patch_release
 from vllm_plugin_zero.cli import main
 from vllm_plugin_zero.cli.doctor import Problem, _contract
@@ -14,18 +15,12 @@ from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.releases import installed_release
 
 
-def run(program, *arguments, **env):
-    command = [Path(sys.executable).with_name(program), *arguments]
-    return subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
-
-
-def doctor(**env):
-    return run("vllm-zero", "doctor", **env)
-
-
 @pytest.mark.slow
 def test_a_sound_installation():
-    result = doctor(VLLM_ZERO_MAX_ROUNDS="8")
+    """The only test that starts the installed command."""
+    command = Path(sys.executable).with_name("vllm-zero"), "doctor", "--verbose"
+    env = os.environ | {"VLLM_ZERO_MAX_ROUNDS": "8"}
+    result = subprocess.run(command, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     names = sum(entry.part != "review" for entry in contract.entries())
     for line in (
@@ -34,16 +29,23 @@ def test_a_sound_installation():
         "VLLM_ZERO_BURST_MS is unset",
         "Platform, because vLLM found",
         f"{names} of {names} match",
-        "applied: vllm.entrypoints.llm.LLM.get_mlu_metrics (add)",
+        "vllm.entrypoints.llm.LLM.get_mlu_metrics (add)",
     ):
         assert line in result.stdout
 
 
 def test_each_problem_is_named():
-    result = doctor(VLLM_ZERO_MAX_ROUNDS="many", VLLM_PLUGINS="other")
-    assert result.returncode == 1
-    assert "PROBLEM: ValueError: VLLM_ZERO_MAX_ROUNDS='many'" in result.stdout
-    assert "PROBLEM: VLLM_PLUGINS does not name zero" in result.stdout
+    env = {"VLLM_ZERO_MAX_ROUNDS": "many", "VLLM_PLUGINS": "other"}
+    status, text = forked.run("vllm-zero", "doctor", **env)
+    assert status == 1
+    assert "PROBLEM: ValueError: VLLM_ZERO_MAX_ROUNDS='many'" in text
+    assert "PROBLEM: VLLM_PLUGINS does not name zero" in text
+
+
+def test_patches_are_listed_only_on_request():
+    status, text = forked.run("vllm-zero", "doctor")
+    assert status == 0
+    assert "applied; --verbose lists them" in text and "get_mlu_metrics" not in text
 
 
 @pytest.mark.cpu
@@ -63,9 +65,7 @@ def test_each_problem_is_named():
 def test_what_would_become_of_a_model(llama, capsys, flags, status, verdict):
     with patch.dict(os.environ):
         assert main(["doctor", llama, *flags.split()]) == status
-    [line] = (
-        s for s in capsys.readouterr().out.splitlines() if s.startswith(("On", "Warn"))
-    )
+    [line] = (s for s in capsys.readouterr().out.splitlines() if s.startswith("On"))
     assert line.startswith(f"On this machine's CPU, {llama} {verdict}")
 
 
@@ -82,10 +82,20 @@ def test_a_pasted_command_with_a_config_file(llama, tmp_path, capsys):
 @pytest.mark.cpu
 def test_gguf_is_named(tmp_path, capsys):
     (path := tmp_path / "Model-Q4_K_M.gguf").write_bytes(b"GGUF\x03\xff")
-    for model in (path, tmp_path):
+    for model in (path, tmp_path, "owner/Model-GGUF:Q4_K_M"):
         with patch.dict(os.environ):
             assert main(["doctor", str(model)]) == 1
-        assert "would be refused: GGUF is unsupported" in capsys.readouterr().out
+        assert "would be refused: A GGUF checkpoint cannot run" in capsys.readouterr().out
+
+
+@pytest.mark.cpu
+def test_custom_code_raises_no_prompt(custom_code, capsys):
+    with patch.dict(os.environ), patch("builtins.input", return_value="n") as prompt:
+        assert main(["doctor", custom_code]) == 2
+        assert "trust_remote_code" in capsys.readouterr().err
+        assert main(["doctor", custom_code, "--trust-remote-code"]) == 0
+    assert not prompt.called
+    assert f"bench {custom_code} --trust-remote-code" in capsys.readouterr().out
 
 
 @pytest.fixture
@@ -98,19 +108,26 @@ def huge(tmp_path):
 
 
 @pytest.mark.cpu
-def test_weights_that_cannot_fit(huge, capsys):
+def test_weights_that_cannot_fit(huge, llama, capsys):
     with patch.dict(os.environ):
-        assert main(["doctor", huge]) == 0
-    assert "Warning: its 804 GB of weights cannot fit in" in capsys.readouterr().out
+        assert main(["doctor", huge]) == 1
+        assert "Each worker needs at least 749.1 GiB" in capsys.readouterr().out
+        assert main(["doctor", llama]) == 0
+        assert "Weights: They should fit." in capsys.readouterr().out
+        assert main(["doctor", llama, "--gpu-memory-utilization", "1e-9"]) == 1
+        assert "be refused: its weights cannot fit" in capsys.readouterr().out
 
 
-@pytest.mark.slow
 @pytest.mark.cpu
-def test_a_refusal_is_one_line_with_the_way_round(llama):
-    result = run("vllm", "serve", llama, "--host", "127.0.0.1", "--kv-cache-dtype", "fp8")
-    assert result.returncode == 1
-    assert "Traceback" not in result.stdout + result.stderr
-    assert result.stderr.rstrip().endswith("CPU platform. Leave that option out.")
+def test_a_refusal_is_one_line_with_the_way_round(llama, tmp_path):
+    (gguf := tmp_path / "x.gguf").write_bytes(b"GGUF\x03\xff")
+    for words, ending in (
+        ([llama, "--kv-cache-dtype", "fp8"], "CPU platform. Leave that option out."),
+        ([gguf], "CPU platform. Use a safetensors checkpoint."),
+    ):
+        status, text = forked.run("vllm", "serve", *words, "--host", "127.0.0.1")
+        assert status == 1 and "Traceback" not in text
+        assert text.rstrip().endswith(ending)
 
 
 @pytest.mark.parametrize(

@@ -93,10 +93,26 @@ def test_a_verdict(doctor, command, verdict):
 
 @pytest.mark.cpu
 @pytest.mark.parametrize(
+    ("pasted", "in_the_shell", "line"),
+    [
+        ("VLLM_ZERO_OVERHEAD=1", "", "The command sets VLLM_ZERO_OVERHEAD=1."),
+        ("", "1", "The command does not set VLLM_ZERO_OVERHEAD=1, but this shell does."),
+        ("", "", "Missing."),
+    ],
+)
+def test_whether_it_has_the_switch(doctor, monkeypatch, pasted, in_the_shell, line):
+    monkeypatch.setenv("VLLM_ZERO_OVERHEAD", in_the_shell)
+    assert f"Switch: {line}" in doctor(pasted + " vllm serve {model}")[1]
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
     ("command", "cause"),
     [
         ("vllm serve --port 1", "names no model"),
-        ("vllm chat {model}", "no command that the doctor reads"),
+        ("vllm chat {model}", "cannot read `vllm chat ...`"),
+        ("docker run --gpus all image {model}", "what follows the name of the image"),
+        ("kubectl exec pod -- vllm serve {model}", "Paste only vLLM's own part"),
         ("VLLM_ZERO_MAX_ROUNDS=many vllm serve {model}", "VLLM_ZERO_MAX_ROUNDS='many'"),
         ("vllm serve {model} --reasoning-parser qwen", "qwen3"),
         ("vllm serve $MODEL", "write out the value of $MODEL"),

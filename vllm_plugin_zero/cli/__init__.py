@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    # Not needed in an engine's process.
+    # Imported late: an engine's process imports this package, and needs none of them.
     from vllm_plugin_zero.cli import bench, census, doctor
 
     parser = argparse.ArgumentParser(prog="vllm-zero", description=__doc__)

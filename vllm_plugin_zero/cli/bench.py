@@ -3,11 +3,13 @@
 import argparse
 import os
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from importlib.util import find_spec
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from vllm_plugin_zero.cli.engine_flags import check_syntax, check_values, separate_process
+from vllm_plugin_zero.cli.engine_flags import engine_args, refusal_of
 from vllm_plugin_zero.cli.harness import Comparison, compare, off_and_on, random_workload
 from vllm_plugin_zero.config import ZeroConfig
 
@@ -39,18 +41,10 @@ def add_parser(commands: Any) -> None:
 
 def run(args: argparse.Namespace, engine_flags: list[str]) -> int:
     _check_outputs(args.json, args.chart)
-    with separate_process() as call:
-        # First, because the value of a misspelt flag may have been taken for the model.
-        if engine_flags:
-            call(check_syntax, engine_flags, args.own_flags)
-        length = args.input_len + args.output_len
-        config = _config(args.model, max(args.batch_sizes), length)
-        # Prefill is timed apart and subtracted, so it must cost the same each time.
-        kwargs = config.llm_kwargs() | {"enable_prefix_caching": False}
-        if engine_flags:
-            call(check_values, engine_flags, kwargs, length)
-
-    vocab = config.hf_config.get_text_config().vocab_size
+    # vLLM's import and configuration change the environment, which the engines would
+    # inherit, and hold memory that they need.
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        kwargs, vocab = pool.submit(_configure, args, engine_flags).result()
     workloads = [
         random_workload(batch, args.input_len, args.output_len, vocab)
         for batch in sorted(set(args.batch_sizes))
@@ -76,14 +70,34 @@ def run(args: argparse.Namespace, engine_flags: list[str]) -> int:
     return _judge(comparison)
 
 
-def _config(model: str, batch_size: int, length: int) -> ZeroConfig:
-    config = ZeroConfig(model, max_num_seqs=batch_size, max_model_len=length + _HEADROOM)
-    if length > config.max_model_len:
+def _configure(args: argparse.Namespace, flags: list[str]) -> tuple[dict[str, Any], int]:
+    """Check `flags`. Returns the arguments for `LLM`, and the size of the vocabulary."""
+    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
+    from vllm.usage.usage_lib import UsageContext
+
+    # First, because the value of a misspelt flag may have been taken for the model.
+    given = engine_args(flags, {"model": args.model}, args.own_flags)
+    length = args.input_len + args.output_len
+    try:
+        model = given.create_model_config()
+        kwargs = ZeroConfig(
+            args.model,
+            max_num_seqs=max(args.batch_sizes),
+            max_model_len=min(length + _HEADROOM, model.max_model_len),
+            hf_config=model.hf_config,
+        ).llm_kwargs()
+        # Prefill is timed apart and subtracted, so it must cost the same each time.
+        kwargs["enable_prefix_caching"] = False
+        engine_args(flags, kwargs).create_engine_config(UsageContext.LLM_CLASS)
+    except Exception as error:  # vLLM raises many kinds, and not all can be pickled.
+        cause = refusal_of(args.model, error) or error
+        raise ValueError(f"cannot run {args.model}: {cause}") from None
+    if length > model.max_model_len:
         raise ValueError(
-            f"--input-len and --output-len add up to {length} tokens, but {model} "
-            f"takes {config.max_model_len}"
+            f"--input-len and --output-len add up to {length} tokens, but "
+            f"--max-model-len is {model.max_model_len}"
         )
-    return config
+    return kwargs, model.get_vocab_size()
 
 
 def _judge(comparison: Comparison) -> int:

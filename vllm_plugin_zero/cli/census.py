@@ -67,8 +67,10 @@ def _judge(architecture: str) -> tuple[str, str]:
 
 
 def _by_its_imports(architecture: str) -> tuple[str, str]:
-    """For one that only a checkpoint's configuration can build. It names no blocker,
-    since a checkpoint may not use all that the code offers."""
+    """For an architecture that cannot be built without a checkpoint's configuration.
+
+    No blocker is named, since a checkpoint may not use all that the code offers.
+    """
     from vllm_plugin_zero.upstream.registry import special_parts
 
     try:

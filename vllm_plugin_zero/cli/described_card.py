@@ -20,7 +20,7 @@ do_without_driver(
         major=_CARD.capability[0],
         minor=_CARD.capability[1],
         total_memory=_CARD.gibibytes << 30,
-        # These only size scratch buffers.
+        # These two only size scratch buffers.
         multi_processor_count=132,
         shared_memory_per_block_optin=1 << 16,
     )

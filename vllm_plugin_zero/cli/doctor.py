@@ -16,6 +16,8 @@ from vllm_plugin_zero.hijack import list_hijacks
 from vllm_plugin_zero.metrics.cards import CARDS
 from vllm_plugin_zero.upstream.releases import version_problem
 
+_SWITCH = "VLLM_ZERO_OVERHEAD"
+
 
 class Problem(str):
     """A line of the report that makes the command fail."""
@@ -25,22 +27,26 @@ def add_parser(commands: Any) -> None:
     parser = commands.add_parser(
         "doctor",
         help="check the installation",
-        description="Checks versions, platform, switches, patches and the code of vLLM's "
-        "that the plugin relies on. Exits with 1 on a problem. With a model, it says "
-        "instead whether that would burst, and what a GPU is likely to gain. It takes "
-        "the flags of `vllm serve`, or a whole pasted command, which it never runs.",
-        usage="%(prog)s [-h] [--device CARD] [MODEL [FLAG ...] | COMMAND | -]",
+        description="Checks versions, platform, switches and the code of vLLM's that the "
+        "plugin relies on. With a model, it says instead whether that would burst, and "
+        "whether its weights fit. It takes the flags of `vllm serve`, or a whole pasted "
+        "command, which it never runs. Exits with 1 on a problem or a refusal.",
+        usage="%(prog)s [--verbose] [--device CARD] [MODEL [FLAG ...] | COMMAND | -]",
         allow_abbrev=False,
     )
     parser.add_argument(
         "--device", type=str.lower, choices=CARDS, help="judge a model for this GPU"
     )
+    parser.add_argument("--verbose", action="store_true", help="also list the patches")
     parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
     if rest:
-        return _judge(read_command(rest), args.device)
+        status = _judge(read_command(rest), args.device)
+        if args.verbose:
+            print("Patches", *list_hijacks(), sep="\n  ")
+        return status
     if args.device:
         raise ValueError("--device needs a model or a command")
     problems = 0
@@ -50,7 +56,7 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
         ("Platform", _platform),
         ("Other platform plugins", _rivals),
         ("The code of vLLM's that the plugin relies on", _contract),
-        ("Patches", _patches),
+        ("Patches", lambda: _patches(args.verbose)),
     ):
         lines: list[str] = []
         try:
@@ -66,24 +72,39 @@ def run(args: argparse.Namespace, rest: list[str]) -> int:
 
 
 def _judge(command: Command, card: str | None) -> int:
-    os.environ.update({"VLLM_ZERO_OVERHEAD": "1"} | command.variables)
-    off = None if Switches.from_env().overhead else "VLLM_ZERO_OVERHEAD is off"
+    switch = _switch(command)
+    os.environ.update({_SWITCH: "1"} | command.variables)
+    off = None if Switches.from_env().overhead else f"{_SWITCH} is off"
     if "zero" not in os.environ.pop("VLLM_PLUGINS", "zero").split(","):
         off = "VLLM_PLUGINS does not name zero"
     verdict.prepare(card)
     found = verdict.judge(command.flags)
-    if off is not None and found.outcome != "refused":
-        found = found._replace(outcome="stock step", reason=off)
-    from vllm_plugin_zero.cli.remarks import remarks  # It imports vLLM.
+    # These import vLLM, which `prepare` must precede.
+    from vllm_plugin_zero.cli.remarks import remarks
+    from vllm_plugin_zero.cli.weights import weigh
 
+    lines = [f"Not taken into account: {name}" for name in command.ignored]
+    if (config := found.config) is not None:
+        fit, weights = weigh(config, found.skeleton)
+        lines += [f"Weights: {weights}", f"Switch: {switch}"]
+        if not fit:
+            found = found._replace(outcome="refused", reason="its weights cannot fit")
+        elif off is not None:
+            found = found._replace(outcome="stock step", reason=off)
+        elif found.outcome == "burst":
+            lines += remarks(found, config)
     would = {"burst": "burst", "stock step": "take stock steps", "refused": "be refused"}
     place = f"On {verdict.device_name()}, {found.model}"
-    print(f"{place} would {would[found.outcome]}: {found.reason}")
-    if command.ignored:
-        print(f"Not taken into account: {', '.join(command.ignored)}")
-    for line in remarks(found):
-        print(line)
+    print(f"{place} would {would[found.outcome]}: {found.reason}", *lines, sep="\n")
     return int(found.outcome == "refused")
+
+
+def _switch(command: Command) -> str:
+    if _SWITCH in command.variables:
+        return f"The command sets {_SWITCH}={command.variables[_SWITCH]}."
+    if Switches.from_env().overhead:
+        return f"The command does not set {_SWITCH}=1, but this shell does."
+    return f"Missing. Nothing bursts until you put {_SWITCH}=1 before `vllm serve`."
 
 
 def _versions() -> Iterator[str]:
@@ -97,10 +118,8 @@ def _versions() -> Iterator[str]:
 def _switches() -> Iterator[str]:
     switches = Switches.from_env()
     for variable, name in SWITCH_VARIABLES.items():
-        if (
-            name in ("burst_ms", "max_rounds")
-            and not os.environ.get(variable, "").strip()
-        ):
+        unset = not os.environ.get(variable, "").strip()
+        if unset and name in ("burst_ms", "max_rounds"):
             yield f"{variable} is unset, so the engine chooses"
         else:
             yield f"{variable}={getattr(switches, name):g}"
@@ -140,10 +159,10 @@ def _contract() -> Iterator[str]:
         yield Problem(f"{entry} has changed, so {outcome} {entry.feature}")
 
 
-def _patches() -> Iterator[str]:
-    try:
-        startup.activate()
-        if startup.platform_and_reason()[0] == startup.CPU_PLATFORM:
-            import_module("vllm_plugin_zero.cpu.worker").install_patches()
-    finally:
-        yield from (f"applied: {hijack}" for hijack in list_hijacks())
+def _patches(verbose: bool) -> Iterator[str]:
+    startup.activate()
+    if startup.platform_and_reason()[0] == startup.CPU_PLATFORM:
+        import_module("vllm_plugin_zero.cpu.worker").install_patches()
+    yield f"{len(list_hijacks())} applied" + ("" if verbose else "; --verbose lists them")
+    if verbose:
+        yield from map(str, list_hijacks())

@@ -1,58 +1,29 @@
-"""Checks the flags that `vllm-zero` passes on to vLLM, without an engine."""
+"""Parses the flags that `vllm-zero` passes on to vLLM."""
 
 import difflib
-import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
-from multiprocessing import get_context
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-
-@contextmanager
-def separate_process() -> Iterator[Callable[..., Any]]:
-    """Yields `call(function, *args)`, whose process starts at the first call.
-
-    vLLM's import and configuration change the environment, which the engines would
-    inherit, and hold memory that they need.
-    """
-    with ProcessPoolExecutor(1, get_context("spawn"), _quieten) as pool:
-        yield lambda function, *args: pool.submit(function, *args).result()
+from vllm_plugin_zero.cpu.refusals import is_gguf, refusal_within
 
 
-def check_syntax(flags: Sequence[str], own_flags: Sequence[str]) -> None:
-    """Raise ValueError unless vLLM can parse `flags`, and suggest the nearest ones."""
-    parse(flags, own_flags, {})
+def refusal_of(model: str, error: Exception) -> str | None:
+    """The refusal behind an error in configuring `model`, if it is one."""
+    gguf = "vLLM cannot read GGUF. Use a safetensors checkpoint."
+    return refusal_within(error) or (gguf if is_gguf(model) else None)
 
 
-def check_values(flags: Sequence[str], defaults: Mapping[str, Any], length: int) -> None:
-    """Raise ValueError unless `flags` make an engine for requests of `length` tokens."""
-    from vllm import EngineArgs
-    from vllm.usage.usage_lib import UsageContext
-
-    parsed = parse(flags, (), defaults)
-    try:
-        arguments = EngineArgs.from_cli_args(parsed)
-        config = arguments.create_engine_config(UsageContext.LLM_CLASS)
-    except Exception as error:  # vLLM raises many kinds, and not all can be pickled.
-        raise ValueError(f"vLLM refuses {' '.join(flags)}: {error}") from None
-    if length > (limit := config.model_config.max_model_len):
-        raise ValueError(
-            f"--input-len and --output-len add up to {length} tokens, but "
-            f"--max-model-len is {limit}"
-        )
-
-
-def parse(
-    flags: Sequence[str], own_flags: Sequence[str], defaults: Mapping[str, Any]
+def engine_args(
+    flags: Sequence[str], defaults: Mapping[str, Any], own_flags: Sequence[str] = ()
 ) -> Any:
+    """vLLM's `EngineArgs`. A misspelt flag gets the nearest of its and `own_flags`."""
     from vllm import EngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
     parser.set_defaults(**defaults)
-    return _parse(parser, parser, flags, own_flags)
+    return EngineArgs.from_cli_args(_parse(parser, parser, flags, own_flags))
 
 
 def parse_serve(flags: Sequence[str]) -> Any:
@@ -69,7 +40,7 @@ def parse_serve(flags: Sequence[str]) -> Any:
         w for f in flags for w in (f.split("=", 1) if f.startswith("--config=") else [f])
     ]
     try:
-        parsed = _parse(parser, serve, ["serve", *words], ["--device"])
+        parsed = _parse(parser, serve, ["serve", *words], ["--device", "--verbose"])
     except (yaml.YAMLError, AttributeError, UnicodeError) as error:
         raise ValueError(
             f"--config is no YAML mapping of flags to values: {error}"
@@ -102,7 +73,3 @@ def _parse(
         return parser.parse_args(list(flags))
     except IndexError:  # vLLM reads past the end for the value of a dotted flag.
         raise ValueError(f"argument {flags[-1]}: expected one argument") from None
-
-
-def _quieten() -> None:
-    os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

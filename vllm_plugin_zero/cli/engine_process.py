@@ -78,7 +78,7 @@ class EngineProcess:
             pass_fds=[descriptor],
         )
         theirs.close()
-        # Where it finds the functions that it is sent.
+        # The folders from which the new process imports the functions that it is sent.
         self._pipe.send([str(Path(__file__).parents[2]), sys.path[0]])
         self._pipe.send((start or _start_vllm, mode))
 
@@ -134,15 +134,14 @@ class EngineProcess:
 @contextmanager
 def _start_vllm(mode: Mode) -> Iterator[Started]:
     start = time.perf_counter()
-    from vllm import LLM, EngineArgs
+    from vllm import LLM
     from vllm.platforms import current_platform
-    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    from vllm_plugin_zero.cli.engine_flags import engine_args
 
     imported, kwargs = time.perf_counter(), dict(mode.llm_kwargs)
     if mode.flags:
-        parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-        parser.set_defaults(disable_log_stats=True, **kwargs)
-        kwargs = vars(EngineArgs.from_cli_args(parser.parse_args(list(mode.flags))))
+        kwargs = vars(engine_args(mode.flags, {"disable_log_stats": True} | kwargs))
     llm = LLM(**kwargs)
     facts = {
         "device_type": current_platform.device_type,
@@ -170,10 +169,8 @@ def _measure(llm: Any, workload: Workload) -> Run:
         return time.perf_counter() - start, outputs
 
     def counters() -> dict[str, int]:
-        if (
-            "vllm_plugin_zero"
-            not in llm.llm_engine.vllm_config.parallel_config.worker_cls
-        ):
+        worker = llm.llm_engine.vllm_config.parallel_config.worker_cls
+        if "vllm_plugin_zero" not in worker:
             return {}
         stats = llm.collective_rpc("zero_stats")[0]
         flat = {name: value for name, value in stats.items() if isinstance(value, int)}

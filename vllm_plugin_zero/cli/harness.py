@@ -20,7 +20,7 @@ from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode, Run, Worklo
 
 T = TypeVar("T")
 FORMAT_VERSION = 1
-# Of the modes of `off_and_on`.
+# What each mode of `off_and_on` stands for.
 MEANINGS = {
     "off": "the switch off",
     "control": "the switch off again, to show the noise",
@@ -50,7 +50,7 @@ def take_turns(
 ) -> dict[str, list[T]]:
     """Run each contestant in turn, so that a machine's drift hits all alike.
 
-    Each is told the turn's number. Turn 0 only warms up. `between` precedes each turn.
+    A contestant gets the turn's number; turn 0 only warms up. `between` precedes a turn.
     """
     results: dict[str, list[T]] = {name: [] for name in contestants}
     for turn in tqdm(range(repeats + 1), unit="turn", leave=False, disable=None):

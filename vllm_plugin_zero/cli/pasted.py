@@ -9,11 +9,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.S)
-# They only join a command to its variables.
+# Words that only join a command to its variables.
 _JOINTS = "env", "export", "exec", "&&", ";", "$"
 _REDIRECTION = re.compile(r"\d?>.*|[|&]|&>.*")
+_PROGRAMS = re.compile(r"vllm|docker|podman|uvx?|sudo|nohup|(ba)?sh|python[\d.]*")
 _MODULE = "vllm.entrypoints.openai.api_server"
-# Others, such as PYTHONPATH or a logging configuration, could make a process load code.
+# The variables that the doctor sets for its verdict. Others, such as PYTHONPATH or a
+# logging configuration, could make it load code.
 _COUNTED = re.compile(
     r"VLLM_(?!LOGGING_|CONFIGURE_LOGGING)(?!\w*_PATH$)\w+|HF_\w+|CUDA_VISIBLE_DEVICES"
 )
@@ -71,11 +73,12 @@ def _after_program(words: list[str]) -> list[str]:
         return words[2:]
     if program.startswith("python") and words[1:3] == ["-m", _MODULE]:
         return words[3:]
-    if program in ("vllm", "docker", "uv", "sudo", "bash") or re.fullmatch(
-        r"python[\d.]*", program
-    ):
+    # A model is followed by a flag, if by anything.
+    subcommand = len(words) > 1 and not any(word.startswith("-") for word in words[:2])
+    if _PROGRAMS.fullmatch(program) or (subcommand and not os.path.exists(words[0])):
         raise ValueError(
-            f"`{' '.join(words[:3])}` is no command that the doctor reads. Give a model, "
-            f"`vllm serve ...` or `python -m {_MODULE} ...`."
+            f"the doctor cannot read `{' '.join(words[:2])} ...`. Paste only vLLM's own "
+            "part, as `[NAME=VALUE ...] vllm serve MODEL [FLAG ...]`. Of `docker run`, "
+            "that is each `-e NAME=VALUE`, and what follows the name of the image."
         )
     return words

@@ -1,26 +1,20 @@
-"""What the doctor adds to a verdict."""
+"""What the doctor adds to the verdict that a model would burst."""
 
+import shlex
 from collections.abc import Iterator
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
-from vllm_plugin_zero.cli import estimate
-from vllm_plugin_zero.cli.costs import rates_of
 from vllm_plugin_zero.cli.verdict import Verdict
 from vllm_plugin_zero.engine.models import decoding_builder_class, is_served
-from vllm_plugin_zero.metrics.cards import card_named
 
-# How the names of the builders start whose kernels the mock GPU lacks.
+# Metadata builders whose kernels the mock GPU lacks, by the start of their names.
 _UNTESTED = "FlashInfer", "FlashMLA", "Cutlass", "Tokenspeed", "KimiK3Indexer"
 _MTP_FIELDS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modules"
 
 
-def remarks(found: Verdict) -> Iterator[str]:
-    if found.warning:
-        yield f"Warning: {found.warning}"
-    if found.outcome != "burst" or (config := found.config) is None:
-        return
+def remarks(found: Verdict, config: VllmConfig) -> Iterator[str]:
     if current_platform.is_cuda() and (doubts := [*_doubts(found, config)]):
         yield f"This is only expected: {'; '.join(doubts)}."
     text = config.model_config.hf_text_config
@@ -29,13 +23,12 @@ def remarks(found: Verdict) -> Iterator[str]:
             "The checkpoint has an MTP head that this command leaves unused. To use it: "
             """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
         )
-    if found.skeleton is None:
-        return
-    if (card := card_named(current_platform.get_device_name())) is None:
-        yield "There is no estimate for this card. Name a similar one with --device."
-        return
-    shape, limits = estimate.shape_of(config, found.skeleton), config.scheduler_config
-    yield from estimate.report(shape, rates_of(card), limits.max_num_seqs)
+    yield (
+        "To measure the gain, run this on that device, with your engine's flags:\n"
+        f"  vllm-zero bench {shlex.quote(found.model)}"
+        + " --trust-remote-code"
+        * config.model_config.trust_remote_code
+    )
 
 
 def _doubts(found: Verdict, config: VllmConfig) -> Iterator[str]:

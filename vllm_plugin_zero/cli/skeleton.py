@@ -21,7 +21,7 @@ class Skeleton(NamedTuple):
 
     model: torch.nn.Module
     attention: list[Attention]  # For each layer.
-    blocker: str | None  # With a way round it, if there is one.
+    blocker: str | None  # Why it cannot burst, and any way round that.
 
 
 def build_skeleton(config: VllmConfig) -> Skeleton:

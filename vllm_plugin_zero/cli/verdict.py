@@ -3,17 +3,14 @@
 import logging
 import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
-from unittest.mock import patch
-
-import psutil
 
 from vllm_plugin_zero import startup
-from vllm_plugin_zero.cli.engine_flags import parse_serve
+from vllm_plugin_zero.cli.engine_flags import parse_serve, refusal_of
+from vllm_plugin_zero.hijack import hijacked
 
 if TYPE_CHECKING:
-    from vllm.config import ModelConfig, VllmConfig
+    from vllm.config import VllmConfig
 
     from vllm_plugin_zero.cli.skeleton import Skeleton
 
@@ -21,7 +18,6 @@ if TYPE_CHECKING:
 class Verdict(NamedTuple):
     outcome: str  # "burst", "stock step" or "refused"
     reason: str
-    warning: str | None = None
     doubt: str | None = None  # Why the model's own classes could not be judged.
     model: str = ""
     config: "VllmConfig | None" = None
@@ -41,18 +37,14 @@ def judge(words: Sequence[str]) -> Verdict:
     from vllm.platforms import current_platform
 
     from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
-    from vllm_plugin_zero.cpu.refusals import refusal_within
     from vllm_plugin_zero.engine.eligibility import config_blocker
 
     model = (parsed := parse_serve(words)).model
     try:
         config = _configure(parsed)
     except Exception as error:  # vLLM raises many kinds.
-        if refusal := refusal_within(error):
+        if refusal := refusal_of(model, error):
             return Verdict("refused", refusal, model=model)
-        if "gguf" in model.lower() or any(Path(model).glob("*.gguf")):
-            reason = "GGUF is unsupported. Use a safetensors checkpoint."
-            return Verdict("refused", reason, model=model)
         raise ValueError(f"vLLM cannot configure {model}: {error}") from None
     found = Verdict("burst", config_blocker(config) or "", model=model, config=config)
     if current_platform.is_cuda() and config.model_config.quantization in AT_LOAD:
@@ -60,7 +52,6 @@ def judge(words: Sequence[str]) -> Verdict:
         return Verdict("refused", reason, model=model)
     if current_platform.is_cuda() and not found.reason:
         found = _on_a_gpu(config, found)
-    found = found._replace(warning=_too_large(config))
     if found.reason:
         return found._replace(outcome="stock step")
     return found._replace(reason="nothing in its configuration prevents it")
@@ -74,8 +65,12 @@ def _configure(parsed: Any) -> "VllmConfig":
 
     if parsed.reasoning_parser and not parsed.reasoning_parser_plugin:
         ReasoningParserManager.get_reasoning_parser(parsed.reasoning_parser)
-    # It would load the tokenizer, which a folder may lack and no verdict depends on.
-    with patch.object(ReasoningConfig, "initialize_token_ids"):
+    with hijacked(
+        ReasoningConfig,
+        "initialize_token_ids",
+        lambda self, model_config: None,
+        reason="it loads the tokenizer, which a folder may lack and no verdict needs",
+    ):
         arguments = AsyncEngineArgs.from_cli_args(parsed)
         return arguments.create_engine_config(UsageContext.OPENAI_API_SERVER)
 
@@ -103,32 +98,3 @@ def device_name() -> str:
     return (
         f"an {platform.get_device_name()}" if platform.is_cuda() else "this machine's CPU"
     )
-
-
-def _too_large(config: "VllmConfig") -> str | None:
-    from vllm.platforms import current_platform as platform
-
-    memory = psutil.virtual_memory().total
-    if platform.is_cuda():
-        offloaded = config.offload_config.uva.cpu_offload_gb * (1 << 30)
-        each = platform.get_device_total_memory() + offloaded
-        memory = each * config.parallel_config.world_size_across_dp
-    if (weights := _weight_bytes(config.model_config)) <= memory:
-        return None
-    return f"its {weights / 1e9:.0f} GB of weights cannot fit in {memory / 1e9:.0f} GB"
-
-
-def _weight_bytes(model: "ModelConfig") -> float:
-    """A lower bound, which is 0 if transformers does not know the model."""
-    import torch
-    from transformers import AutoModel
-
-    try:
-        with torch.device("meta"):
-            skeleton = AutoModel.from_config(model.hf_text_config)
-    except Exception:  # An unknown or replaced config can raise anything.
-        return 0
-    size = model.dtype.itemsize
-    if model.quantization is not None:
-        size = 1 if model.quantization.endswith("8") else 0.5
-    return size * skeleton.num_parameters()

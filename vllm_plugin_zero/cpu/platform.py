@@ -25,6 +25,7 @@ class ZeroCpuPlatform(CpuPlatform):
         from vllm_plugin_zero.cpu.patches import prefill_budget
 
         prefill_budget.apply()
+        refusals.refuse_gguf()
 
     @staticmethod
     def linear_kernel() -> tuple[Any, int]:
@@ -56,9 +57,8 @@ class ZeroCpuPlatform(CpuPlatform):
 
         model, attention = vllm_config.model_config, vllm_config.attention_config
         if model is not None and model.hf_text_config.model_type.startswith("gemma4"):
-            attention.backend = (
-                None  # vLLM chose Triton's, for heads that ours serves too.
-            )
+            # vLLM chose Triton's backend for Gemma 4's head sizes, which ours serves too.
+            attention.backend = None
         refusals.check(vllm_config)
         vllm_config.parallel_config.disable_custom_all_reduce = True
         vllm_config.profiler_config.torch_profiler_dump_cuda_time_total = False

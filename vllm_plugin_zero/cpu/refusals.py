@@ -1,7 +1,9 @@
 """What the CPU platform cannot run, said in one line with the way round."""
 
+import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vllm_plugin_zero.cpu.quantization.schemes import unsupported_scheme
@@ -10,10 +12,10 @@ from vllm_plugin_zero.hijack import apply_hijack
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-# Those with short convolutions or Qwen's gated delta rule.
+# Recurrent families that run: with short convolutions or Qwen's gated delta rule.
 _RECURRENT = "lfm2", "qwen3_5", "qwen3_next"
 _ELSEWHERE = "Use a GPU, or vLLM's own CPU build."
-# They copy between a GPU's memory and the host's.
+# Connectors that copy between a GPU's memory and the host's.
 _OFFLOADING = "OffloadingConnector", "SimpleCPUOffloadConnector"
 _raised: set[str] = set()
 
@@ -37,6 +39,30 @@ def _print_briefly(original: Callable[..., None], *exception: Any) -> None:
         original(*exception)
     else:
         print(f"Error: {text}", file=sys.stderr)
+
+
+def is_gguf(model: str) -> bool:
+    """For a file, a folder, or a hub name such as `owner/Model-GGUF:Q4_K_M`."""
+    if Path(model).is_dir():
+        suffixes = {path.suffix for path in Path(model).iterdir()}
+        return ".gguf" in suffixes and not suffixes & {".safetensors", ".bin"}
+    return bool(re.search(r"[-_.]gguf(:\w+)?$", model, re.IGNORECASE))
+
+
+def refuse_gguf() -> None:
+    """vLLM would fail to read it as JSON, before any platform sees the configuration."""
+    from vllm.engine import arg_utils
+
+    name, reason = "maybe_override_with_speculators", "it is the first to read a model"
+    apply_hijack(arg_utils, name, _unless_gguf, mode="wrap", reason=reason)
+
+
+def _unless_gguf(
+    original: Callable[..., Any], model: str, *args: Any, **kwargs: Any
+) -> Any:
+    if is_gguf(model):
+        raise refusal("A GGUF checkpoint", "Use a safetensors checkpoint.")
+    return original(model, *args, **kwargs)
 
 
 def check(config: "VllmConfig") -> None:
@@ -109,7 +135,7 @@ def check(config: "VllmConfig") -> None:
             (transfer and transfer.has_connector(connector), connector, larger_cache)
             for connector in _OFFLOADING
         ),
-        # The default, which ours stands in for.
+        # The CPU's own allocator stands in for cumem, the default.
         (
             model.sleep_mode_backend != "cumem",
             f"the sleep mode backend {model.sleep_mode_backend}",
