@@ -14,18 +14,20 @@ _SECONDS = 21.0  # Two lines, at vLLM's default interval.
 def measure(llm: Any, batch: int) -> None:
     from vllm import SamplingParams
 
+    from vllm_plugin_zero.engine.record import StepRecord
     from vllm_plugin_zero.metrics.prometheus import ZeroMetrics
     from vllm_plugin_zero.scheduler import log_line
     from vllm_plugin_zero.scheduler.reporting import StepReporter
+    from vllm_plugin_zero.worker.ledger import Ledger
 
     parts = {
         "observe": StepReporter,
-        "amend": StepReporter,
-        "request_ended": StepReporter,
+        "conclude": StepReporter,
+        "__init__": StepRecord,
+        "add": Ledger,
         "record": ZeroMetrics,
         "print_line": log_line,
     }
-    # With a stop string, the engine searches each answer to count the tokens past it.
     params = SamplingParams(temperature=0, max_tokens=256, ignore_eos=True, stop="absent")
     prompts = [{"prompt_token_ids": [5 + row] * 32} for row in range(batch)]
     llm.generate(prompts, params, use_tqdm=False)

@@ -54,7 +54,7 @@ def acceptance(args: Namespace) -> None:
     runner = core.model_executor.driver_worker.worker.model_runner
     if runner.draft_head is None:
         raise SystemExit("the engine has no 4-bit head")
-    del core.scheduler.tuner.choices[1:]
+    del core.scheduler.planner.tuner.choices[1:]
     cheap = _tokens_in_a_round(llm)
     runner.finish_bursts()
     runner.executor.recordings.discard()

@@ -13,6 +13,8 @@ import pytest
 from vllm import LLM, SamplingParams
 from vllm.config import SpeculativeConfig
 
+from tests.lengths import LengthWatch
+
 MAX_MODEL_LEN = 128
 BLOCK_SIZE = 16
 needs_draft_temperature = pytest.mark.skipif(
@@ -69,8 +71,10 @@ class Engine:
         with patch.dict(os.environ, switches | dict(env)):
             # vLLM writes into the dictionaries that it is given.
             self.llm = LLM(model, **defaults | deepcopy(options))
+        self.lengths = None
         if on and bursts:
             assert self.runner.executor is not None, self.runner.blocker
+            self.lengths = LengthWatch(self.runner)
         self.stats = None  # What the last `generate` added to the counters.
 
     def __enter__(self):
@@ -95,6 +99,8 @@ class Engine:
     def counting(self):
         before = self.llm.collective_rpc("zero_stats")[0]
         yield
+        if self.lengths is not None:
+            self.lengths.check()
         self.stats = {
             name: dict(Counter(value) - Counter(before[name]))
             if isinstance(value, dict)
@@ -117,11 +123,11 @@ class Engine:
         # The very first burst is one round. Sampling masks need a temperature and top-k.
         masks = self.runner.model_config.return_sampling_mask
         self.generate([[5, 6]], greedy(12, temperature=float(masks), top_k=int(masks)))
-        scheduler, tuner = self.scheduler, self.scheduler.tuner
-        switches = replace(scheduler.switches, max_rounds=rounds)
+        pacer, tuner = self.scheduler.pacer, self.scheduler.planner.tuner
+        switches = replace(pacer.switches, max_rounds=rounds)
         choose = tuner.choose if drafts is None else lambda batch_size: drafts
         with (
-            patch.object(scheduler, "switches", switches),
+            patch.object(pacer, "switches", switches),
             patch.object(tuner, "choose", choose),
         ):
             yield
@@ -129,7 +135,7 @@ class Engine:
     @contextmanager
     def stock_steps(self):
         """Makes the engine its own oracle, where a second is slow to start."""
-        with patch.object(self.scheduler, "blocker", "oracle"):
+        with patch.object(self.scheduler.planner, "blocker", "oracle"):
             yield
             self.drain()
         assert self.stats["bursts"] == 0
@@ -147,3 +153,5 @@ class Engine:
         assert not self.scheduler.requests
         assert pool.get_num_free_blocks() == pool.num_gpu_blocks - 1  # The null block.
         assert len(self.runner.executor.queries) == 0
+        assert not self.scheduler.leaked
+        self.lengths.check()

@@ -78,7 +78,7 @@ def test_round_trip_through_an_engine(llama):
     running = ZeroConfig.from_vllm_config(llm.llm_engine.vllm_config)
     scheduler = llm.llm_engine.engine_core.engine_core.scheduler
     llm.llm_engine.engine_core.shutdown()
-    assert running.switches == scheduler.switches != config.switches
+    assert running.switches == scheduler.pacer.switches != config.switches
     assert len(output.outputs[0].token_ids) == 3
     assert running.llm_kwargs() == config.llm_kwargs()
 

@@ -38,7 +38,7 @@ def prefill_beside(engine, kind, token_seconds):
     """
     scheduler, front = engine.scheduler, engine.llm.llm_engine
     schedule, chunks, times, answers = scheduler.schedule, [], [], {}
-    timed = scheduler.switches.burst_ms > 0
+    timed = scheduler.pacer.switches.burst_ms > 0
 
     def spy(*args):
         step, seconds = schedule(*args), 0.005
@@ -96,7 +96,9 @@ def test_a_slow_model_still_makes_headway(engine):
 def test_no_clock_decides_without_a_time_budget(engine):
     """Which is how the scheduler runs under an external launcher."""
     scheduler = engine.scheduler
-    with patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=0)):
+    with patch.object(
+        scheduler.pacer, "switches", replace(scheduler.pacer.switches, burst_ms=0)
+    ):
         chunks, *_ = prefill_beside(engine, RequestOutputKind.CUMULATIVE, 1.0)
     assert chunks == [len(PROMPT)]
 

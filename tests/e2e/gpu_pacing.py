@@ -7,9 +7,8 @@ from vllm_plugin_zero.scheduler.scheduler import ZeroScheduler
 
 
 class GapScheduler(ZeroScheduler):
-    def __init__(self, *args, **kwargs):
-        super().__init__(*args, **kwargs)
-        self.pacer = GapPacer(self)
+    def make_pacer(self):
+        return GapPacer(self.vllm_config, self)
 
 
 SCHEDULER = f"{__name__}.GapScheduler"

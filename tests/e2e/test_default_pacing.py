@@ -76,6 +76,7 @@ def play(model, options, requests):
         model, env=gpu_pacing.ENV | OWN_PROCESS, bursts=False, **options
     ) as engine:
         rng, front, outputs = random.Random(0), engine.llm.llm_engine, {}
+        engine.llm.collective_rpc("watch_lengths")
         waiting, steps = [*enumerate(requests)], 0
         while waiting or front.has_unfinished_requests():
             while waiting and (not front.has_unfinished_requests() or rng.random() < 0.5):
@@ -87,6 +88,7 @@ def play(model, options, requests):
                 engine.llm.reset_prefix_cache(reset_running_requests=True)
             for output in front.step() if front.has_unfinished_requests() else ():
                 outputs[int(output.request_id)] = deepcopy(output)
+        engine.llm.collective_rpc("check_lengths")
         counters = {m.name: getattr(m, "value", 0) for m in engine.llm.get_metrics()}
         return outputs, counters, engine.llm.collective_rpc("zero_stats")[0]
 
@@ -106,6 +108,7 @@ def test_answers_are_stock_vllms(llama, tmp_path, set_up):
     requests = [draw(rng, special) for _ in range(REQUESTS)]
     ours = options | gpu_pacing.OPTIONS | {"disable_log_stats": False}
     ours["speculative_config"] = drafter | {"num_speculative_tokens": 2}
+    ours["worker_extension_cls"] = "tests.lengths.WatchingWorker"
     destroy_model_parallel()
     if CUDA:  # vLLM spawns the engine's process, since CUDA does not survive a fork.
         outputs, counters, stats = play(model, ours, requests)

@@ -132,7 +132,7 @@ def test_random_mixes(llama, stock, tmp_path, setup):
         assert stats["burst_tokens"] > 3 * REQUESTS
         assert (stats["accepted"] > 0) == speculating
         assert validated > 0
-        assert (zero.scheduler.switches.burst_ms > 0) == timed
+        assert (zero.scheduler.pacer.switches.burst_ms > 0) == timed
         assert stats["rounds"] > stats["bursts"]
         metrics = {m.name: getattr(m, "value", 0) for m in zero.llm.get_metrics()}
         assert (metrics["vllm:num_preemptions"] > 0) == ("cramped" in setup)

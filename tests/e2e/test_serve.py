@@ -276,22 +276,23 @@ def test_the_log_says_whether_it_helps(server):
     assert log.count("a decode step was no burst (more than 20 logprobs)") == 1
 
 
-def test_tokens_past_a_stop_string_are_counted(server):
+def test_tokens_in_flight_at_a_stop_string_are_thrown_away(server):
+    """Those that the frontend cuts off count as delivered."""
+
+    def generated():
+        server.greedy([[5]], 1)  # It ends after any burst that was still in flight.
+        time.sleep(1.5)  # For the line that covers that.
+        delivered = server.metric("vllm:generation_tokens_total")
+        return server.stats()["burst_tokens"], delivered, logged(server, "thrown away")
+
     chat(server)  # An engine's first burst has one round, and ends at the stop string.
-    time.sleep(1.5)  # For the line that covers that.
-    before, counted = server.stats()["burst_tokens"], logged(server, "thrown away")
-    series = server.metric("vllm:zero_discarded_tokens_total")
-    reply = chat(server, stop=["capital"], extra_body={"ignore_eos": True})
-    kept = reply.usage.completion_tokens
-    server.greedy([[5]], 1)  # It ends after any burst that was still in flight.
-    surplus = 1 + server.stats()["burst_tokens"] - before - kept
-    assert surplus > 10
-    if server.rust:  # It does not tell the engine a request's stop strings.
-        time.sleep(1.5)
-        assert 0 < logged(server, "thrown away") - counted < surplus
-    else:
-        wait_until(lambda: logged(server, "thrown away") == counted + surplus)
-        assert server.metric("vllm:zero_discarded_tokens_total") == series + surplus
+    before = generated()
+    chat(server, stop=["capital"], extra_body={"ignore_eos": True})
+    made, delivered, thrown = (b - a for a, b in zip(before, generated(), strict=True))
+    assert 0 < thrown <= 2 + made - delivered
+    if not server.rust:
+        series = server.metric("vllm:zero_discarded_tokens_total")
+        assert series == logged(server, "thrown away")
 
 
 @pytest.mark.slow

@@ -123,7 +123,9 @@ def test_the_speculation_length_may_change_at_every_burst(trio):
     ]
     with (
         trio.zero.bursts_of(2),
-        patch.object(trio.zero.scheduler.tuner, "choose", lambda size: next(lengths)),
+        patch.object(
+            trio.zero.scheduler.planner.tuner, "choose", lambda size: next(lengths)
+        ),
         trio.zero.counting(),
     ):
         answers = traffic.play(trio.zero, requests)

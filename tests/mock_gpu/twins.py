@@ -74,7 +74,7 @@ def widened(x, scales, request, heads):
     return wide * scales[request].repeat_interleave(heads // scales.shape[1])[:, None]
 
 
-def attend(out, a, table):
+def attend(out, a, table, log_sums=None):
     lens = a.cu_seqlens_k.diff() if a.seqused_k is None else a.seqused_k
     for i, (first, end) in enumerate(pairwise(a.cu_seqlens_q.tolist())):
         if end <= first or not (length := int(lens[i])):
@@ -107,6 +107,8 @@ def attend(out, a, table):
         if (sinks := getattr(a, "s_aux", None)) is not None:
             sinks = sinks.double()[:, None, None].expand(-1, end - first, 1)
             scores = torch.cat([scores, sinks], -1)
+        if log_sums is not None and table is None:  # MLA merges a prefill's parts by it.
+            log_sums[:, first:end] = scores.logsumexp(-1)
         weights = scores.softmax(-1)[..., :length].nan_to_num()
         out[first:end] = torch.einsum("hqk,khd->qhd", weights, values)
 
@@ -128,7 +130,7 @@ def flash_attention_3(results, a):
     if (schedule := a.scheduler_metadata) is not None:
         expected = stamp(a) + schedule.numel()
         assert schedule[0] == expected, "the tile schedule is stale, or of another layout"
-    attend(results[0], a, a.page_table)
+    attend(results[0], a, a.page_table, results[1])
 
 
 @twin("_vllm_fa2_C::varlen_fwd")
@@ -155,6 +157,25 @@ def write_latent_cache(results, a):
     [tokens] = torch.where(a.slot_mapping >= 0)
     slots, size = a.slot_mapping[tokens], a.kv_cache.shape[1]
     a.kv_cache[slots // size, slots % size] = torch.cat([a.kv_c, a.k_pe], -1)[tokens]
+
+
+@twin("_C_cache_ops::gather_and_maybe_dequant_cache")
+def gather_latent_cache(results, a):
+    size = a.src_cache.shape[1]
+    for i, (first, end) in enumerate(pairwise(a.cu_seq_lens.tolist())):
+        at = torch.arange(end - first) + (0 if a.seq_starts is None else a.seq_starts[i])
+        a.dst[first:end] = a.src_cache[a.block_table[i, at // size].long(), at % size]
+
+
+@twin("_C::merge_attn_states")
+def merge_attention(results, a):
+    """Tokens past `prefill_tokens_with_context` have no prefix."""
+    merged = slice(a.prefill_tokens_with_context)
+    log_sums = torch.stack([a.prefix_lse[:, merged], a.suffix_lse[:, merged]])
+    prefix, suffix = log_sums.double().softmax(0).mT[..., None]
+    both = prefix * a.prefix_output[merged] + suffix * a.suffix_output[merged]
+    a.output.copy_(a.suffix_output)
+    a.output[merged] = both
 
 
 def normalised(x, a):

@@ -86,7 +86,7 @@ def test_nixls_decode_side_pulls_a_prefill_while_it_bursts(llama, drafts):
         handover = {"kv_transfer_params": {"do_remote_decode": True}}
         prefills = producer.outputs(PROMPTS, greedy(1, extra_args=handover))
         # `stock_steps` would wait for the blocks that the consumer has yet to pull.
-        with patch.object(producer.scheduler, "blocker", "oracle"):
+        with patch.object(producer.scheduler.planner, "blocker", "oracle"):
             expected = producer.generate(PROMPTS, params)
         assert producer.stats["bursts"] == 0
         for own, prefill in zip(params, prefills, strict=True):

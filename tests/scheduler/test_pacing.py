@@ -5,8 +5,7 @@ import pytest
 from vllm.config import VllmConfig
 from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_plugin_zero.config import Switches
-from vllm_plugin_zero.engine.switches import engine_switches
+from vllm_plugin_zero.config import Switches, engine_switches
 from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.shapes import sparse
 from vllm_plugin_zero.executor.timeline import Timeline
@@ -14,14 +13,16 @@ from vllm_plugin_zero.scheduler.pacing import GapPacer, Pacer
 from vllm_plugin_zero.scheduler.round_times import RoundTimes
 from vllm_plugin_zero.worker.turns import Turns
 
+CONFIG = VllmConfig()
+
 
 def rounds_for(budget_ms, round_ms, turns_ms, leads=False, batch_size=8, waiting=()):
     """Rounds have been timed at batch 8. Without turns, the host cannot be hidden."""
-    times = RoundTimes()
-    times.observe(8, 0, round_ms / 1e3)
-    switches = Switches(burst_ms=budget_ms)
-    scheduler = SimpleNamespace(switches=switches, round_times=times, waiting=waiting)
-    pacer = (Pacer if turns_ms is None else GapPacer)(scheduler)
+    pacer = (Pacer if turns_ms is None else GapPacer)(
+        CONFIG, SimpleNamespace(waiting=waiting)
+    )
+    pacer.switches = Switches(burst_ms=budget_ms)
+    pacer.round_times.observe(8, 0, round_ms / 1e3)
     for turn in turns_ms or ():
         pacer.turns[leads].append(turn / 1e3)
         pacer.turns[not leads].append(1)  # The other kind of step does not count.
@@ -68,10 +69,8 @@ def test_the_cpu_has_a_default_budget_of_its_own(monkeypatch, text, budget_ms):
     [({}, 64), ({"VLLM_ZERO_MAX_ROUNDS": "16"}, 16), ({"VLLM_ZERO_BURST_MS": "0"}, 16)],
 )
 def test_a_gpu_gets_longer_bursts_unless_the_user_set_a_limit(monkeypatch, env, rounds):
-    monkeypatch.setattr("vllm_plugin_zero.engine.switches.steps_block_host", bool)
-    monkeypatch.setattr(
-        "vllm_plugin_zero.engine.switches.hides_host", lambda config: True
-    )
+    monkeypatch.setattr("vllm_plugin_zero.config.steps_block_host", bool)
+    monkeypatch.setattr("vllm_plugin_zero.config.hides_host", lambda config: True)
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert engine_switches(VllmConfig()).max_rounds == rounds
@@ -115,7 +114,7 @@ def test_whether_the_device_waited(launched, gap, waited):
         now = 10
         timeline.place(0, Timing(busy=10, gap=0))
         now = 10 + gap + 10
-        assert timeline.place(launched, Timing(10, gap)) == (10, waited)
+        assert timeline.place(launched, Timing(10, gap)) == (10, gap, waited)
 
 
 def test_a_late_launch_shows_though_every_end_is_noticed_late():
@@ -123,7 +122,7 @@ def test_a_late_launch_shows_though_every_end_is_noticed_late():
     for launched in (0, 9, 18):
         with patch("time.perf_counter", return_value=launched + 1 + 5):
             timing = timeline.place(launched, Timing(busy=1, gap=8, begun_by=launched))
-    assert timing == (1, 8)
+    assert timing == (1, 8, 8)
 
 
 def test_sparse_sizes_keep_the_largest_and_bound_the_padding():

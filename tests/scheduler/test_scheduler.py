@@ -98,8 +98,12 @@ def test_a_burst_fits_the_time_budget(zero, round_ms, rounds):
     scheduler = zero.scheduler
     with (
         zero.bursts_of(16),
-        patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
-        patch.object(scheduler.round_times, "estimate", lambda *shape: round_ms / 1e3),
+        patch.object(
+            scheduler.pacer, "switches", replace(scheduler.pacer.switches, burst_ms=10)
+        ),
+        patch.object(
+            scheduler.pacer.round_times, "estimate", lambda *shape: round_ms / 1e3
+        ),
     ):
         assert planned_rounds(zero, [[5]], greedy(49))[0][0] == rounds
 
@@ -117,7 +121,9 @@ def test_a_prefill_holds_back_no_finished_tokens(cramped):
 
     cramped.drain()
     with (
-        patch.object(scheduler, "switches", replace(scheduler.switches, burst_ms=10)),
+        patch.object(
+            scheduler.pacer, "switches", replace(scheduler.pacer.switches, burst_ms=10)
+        ),
         patch.object(scheduler, "schedule", spy),
     ):
         # The last two are admitted, in chunks, while the first one bursts.

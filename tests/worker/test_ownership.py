@@ -76,7 +76,7 @@ def test_a_call_waits_for_the_burst_in_flight(engine, adapters, call):
         # On CUDA too, a burst with a grammar is launched by another thread.
         submit(engine, "guided", greedy(30, **structured("json")), first)
         submit(engine, "plain", greedy(30), first)
-        while not engine.scheduler.running or engine.scheduler.planner.preparing:
+        while not engine.scheduler.running or engine.scheduler.roster.preparing:
             front.step()
         with patch.object(executor, "_replay", held_up):
             front.step()

@@ -4,18 +4,17 @@ import math
 import time
 from collections.abc import Iterable
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from vllm.config import VllmConfig
 from vllm.sampling_params import RequestOutputKind
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.cpu.patches.prefill_budget import TIMED_PREFILL
-from vllm_plugin_zero.engine.messages import BurstOutput
+from vllm_plugin_zero.engine.record import Rounds
 from vllm_plugin_zero.engine.work import computed_tokens
-from vllm_plugin_zero.scheduler.pacing import Pacer
+from vllm_plugin_zero.scheduler.pacing import Pacer, Queues
 
 # What a step with a prefill chunk should take while a stream waits for its next token.
 _STEP_SECONDS = 0.18
@@ -79,30 +78,29 @@ def prefill_is_timed(config: VllmConfig) -> bool:
 class SharedCoresPacer(Pacer):
     """With `VLLM_ZERO_BURST_MS=0` it changes nothing, so that no clock decides."""
 
-    def __init__(self, scheduler: Any) -> None:
-        super().__init__(scheduler)
-        config = scheduler.vllm_config
+    def __init__(self, config: VllmConfig, queues: Queues) -> None:
+        super().__init__(config, queues)
+        self._width = config.num_speculative_tokens + 1
         self._sizes_chunks = prefill_is_timed(config)
         self._step_times = StepTimes(config.model_config.get_hidden_size())
         self._began = 0.0  # When the latest step's scheduling began.
         # The prefill step being timed: the step, its work and when it began.
         self._timed: tuple[SchedulerOutput, float, float] | None = None
 
-    def may_schedule(self) -> bool:
+    def may_schedule(self, bursts: bool) -> bool:
         # The engine starts a step before it hands out the last one's tokens, so streams
         # would wait out both steps. Count waiting requests even when `max_num_seqs` is
         # reached, or one prefill would fill the vacancies of two steps.
-        scheduler = self.scheduler
         return not (
-            scheduler.switches.burst_ms
-            and any(request.num_in_flight_tokens for request in scheduler.running)
+            self.switches.burst_ms
+            and any(request.num_in_flight_tokens for request in self.queues.running)
             and self._prefill_is_due()
-            and (scheduler.blocker is None or self._stream_waits())
+            and (bursts or self._stream_waits())
         )
 
     def token_budget(self, limit: int) -> int:
         self._began = time.perf_counter()
-        timed = self.scheduler.switches.burst_ms and self._prefill_is_due()
+        timed = self.switches.burst_ms and self._prefill_is_due()
         return (
             min(self._timed_budget(), limit) if timed and self._stream_waits() else limit
         )
@@ -112,28 +110,29 @@ class SharedCoresPacer(Pacer):
 
     def scheduled(self, step: SchedulerOutput) -> None:
         longest = max(step.num_scheduled_tokens.values(), default=0)
-        if longest > self.scheduler.num_spec_tokens + 1:
+        if longest > self._width:
             self._timed = step, self._step_times.work(_spans(step)), self._began
 
-    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
+    def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
+        super().observe(step, rounds, turn)
         if self._timed is not None and self._timed[0] is step:
             (_, work, start), self._timed = self._timed, None
-            rounds = output.timing.busy if isinstance(output, BurstOutput) else 0
-            self._step_times.observe(work, time.perf_counter() - start - rounds)
+            in_rounds = rounds.timing.busy if rounds else 0
+            self._step_times.observe(work, time.perf_counter() - start - in_rounds)
 
     def _prefill_is_due(self) -> bool:
-        running, waiting = self.scheduler.running, self.scheduler.waiting
+        running, waiting = self.queues.running, self.queues.waiting
         return bool(waiting) or any(r.is_prefill_chunk for r in running)
 
     def _stream_waits(self) -> bool:
         """Whether anybody reads tokens as they come. In an offline batch nobody does."""
         return self._sizes_chunks and any(
             not request.is_prefill_chunk and _is_streamed(request)
-            for request in self.scheduler.running
+            for request in self.queues.running
         )
 
     def _timed_budget(self) -> int:
-        running, width = self.scheduler.running, self.scheduler.num_spec_tokens + 1
+        running, width = self.queues.running, self._width
         decodes = [
             Span(r.num_computed_tokens, width) for r in running if not r.is_prefill_chunk
         ]
@@ -143,7 +142,7 @@ class SharedCoresPacer(Pacer):
             if r.is_prefill_chunk
         )
         # A hit in the prefix cache may start these anywhere, so assume the worst.
-        queued = (Span(r.num_tokens, r.num_tokens) for r in self.scheduler.waiting)
+        queued = (Span(r.num_tokens, r.num_tokens) for r in self.queues.waiting)
         spans = chain(decodes, started, queued)
         fitting = self._step_times.tokens_within(_STEP_SECONDS, spans)
         # However slow the decodes are, prefills keep half of the step.

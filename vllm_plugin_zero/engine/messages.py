@@ -8,7 +8,7 @@ import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_plugin_zero.executor.timeline import BurstTiming
+from vllm_plugin_zero.engine.record import StepRecord
 from vllm_plugin_zero.stages.reasoning import Reasoning
 
 # The key under which the scheduler's counts travel in vLLM's statistics.
@@ -55,37 +55,30 @@ def get_plan(step: SchedulerOutput) -> StepPlan:
 class Notes(NamedTuple):
     """What a worker tells the scheduler beside the tokens of a step."""
 
+    has_recordings: bool = False  # Whether the worker can run rounds.
+    rows: int = 0  # The requests that its executor holds.
+    turn: float = 0.0  # The seconds that the host took for this step.
     # Requests that the scheduler has held back, and whose stages are now ready.
     prepared: Sequence[str] = ()
     # Requests that must take stock steps from now on, each with its reason.
     declined: Mapping[str, str] = {}
-    # Requests whose results in this step must be discarded, each with the cause.
-    failed: Mapping[str, str] = {}
-    # The seconds that the host took for this step. 0 from a worker that cannot burst.
-    turn: float = 0.0
     # New requests that every custom logits processor has declined.
     unprocessed: Sequence[str] = ()
+    # Requests whose results in this step must be discarded, each with the cause.
+    failed: Mapping[str, str] = {}
 
 
 @dataclass(slots=True)
-class NotedOutput(ModelRunnerOutput):
+class ZeroOutput(ModelRunnerOutput):
     notes: Notes = field(default_factory=Notes)
+    record: StepRecord = field(default_factory=StepRecord)
+    # Of a burst, if vLLM's connector has not taken them, as during the self-check.
+    routed_experts: np.ndarray | None = None
 
 
 def get_notes(output: ModelRunnerOutput) -> Notes:
-    return output.notes if isinstance(output, NotedOutput) else Notes()
+    return output.notes if isinstance(output, ZeroOutput) else Notes()
 
 
-@dataclass(slots=True)
-class BurstOutput(NotedOutput):
-    """The output of a step with rounds, and of any stock step after them."""
-
-    # The requests that took part, each with its tokens from rounds, and those rounds.
-    members: Sequence[str] = ()
-    gained: list[int] = field(default_factory=list)
-    rounds: list[int] = field(default_factory=list)
-    rounds_run: int = 0
-    timing: BurstTiming = field(default_factory=BurstTiming)
-    log: np.ndarray | None = None  # As in `BurstResult`, with a row for each member.
-    # Set only if vLLM's connector has not taken them, as during the self-check.
-    routed_experts: np.ndarray | None = None
+def get_record(output: ModelRunnerOutput) -> StepRecord:
+    return output.record if isinstance(output, ZeroOutput) else StepRecord()

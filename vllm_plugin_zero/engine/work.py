@@ -1,10 +1,13 @@
 """The FLOPs and bytes of a step or a burst, by vLLM's analytic model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.perf import ExecutionContext, ModelMetrics, PerfStats
+
+from vllm_plugin_zero.engine.record import Rounds
+from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
 
 
 class Row(NamedTuple):
@@ -25,6 +28,18 @@ def computed_tokens(step: SchedulerOutput) -> dict[str, int]:
     cached = step.scheduled_cached_reqs
     computed = dict(zip(cached.req_ids, cached.num_computed_tokens, strict=True))
     return computed | {r.req_id: r.num_computed_tokens for r in step.scheduled_new_reqs}
+
+
+def burst_rows(rounds: Rounds, drafts: int, computed: Mapping[str, int]) -> list[Row]:
+    """For the members that are in `computed`."""
+    rows = []
+    for index, name in enumerate(rounds.members):
+        counts = [drafts + 1, rounds.attended[index], rounds.gained[index]]
+        if rounds.log is not None:
+            counts += rounds.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()
+        if name in computed:
+            rows.append(Row(name, False, computed[name], *counts))
+    return rows
 
 
 def step_work(model: ModelMetrics, rows: Sequence[Row]) -> PerfStats:

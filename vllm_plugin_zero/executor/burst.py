@@ -1,7 +1,7 @@
 """A burst in flight, and the host buffers that it holds."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from vllm_plugin_zero.executor.queries import QueryUpdate
 from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.state_machine import SpecStepKind
 from vllm_plugin_zero.executor.timeline import BurstTiming
 
 
@@ -18,6 +19,7 @@ from vllm_plugin_zero.executor.timeline import BurstTiming
 class BurstResult:
     updates: list[QueryUpdate]
     rounds: int  # The rounds that ran, which may be fewer than planned.
+    kinds: Sequence[SpecStepKind]  # The steps of one round.
     timing: BurstTiming
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All three are 0 in the rounds after a query has finished.

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-import numpy as np
 import torch
 
-from vllm_plugin_zero.executor.buffers import ACCEPTED, LOG_WIDTH, PROPOSED
+from vllm_plugin_zero.executor.buffers import LOG_WIDTH
 from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot
 from vllm_plugin_zero.executor.device import Wait
 from vllm_plugin_zero.executor.queries import QueryInfo
@@ -18,7 +17,6 @@ from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, Stage
-from vllm_plugin_zero.executor.stats import Stats
 from vllm_plugin_zero.executor.timeline import Timeline
 
 
@@ -30,9 +28,7 @@ class ZeroOverheadExecutor:
         self.device, self.queries = round.workspace.device, round.workspace.queries
         self._members = round.workspace.batch.members
         self._results = round.workspace.results
-        self.stats, self._timeline = Stats(), Timeline()
-        # In bursts, and between two that follow each other.
-        self.busy_seconds = self.idle_seconds = 0.0
+        self._timeline = Timeline()
         pinned = self.device.host_buffer
         self._slots = deque(
             HostSlot(
@@ -44,7 +40,7 @@ class ZeroOverheadExecutor:
         )
         # A burst that the host guides ends early, rather than take longer than this.
         self.guided_seconds = math.inf
-        self._follows_burst = False
+        self.ended_early = False  # Set by each such burst, for the runner to clear.
         self._helper = None
         if threaded:
             self._helper = ThreadPoolExecutor(1, "zero-helper", self.device.bind_thread)
@@ -70,19 +66,12 @@ class ZeroOverheadExecutor:
 
         launched = time.perf_counter()
         wait = self.device.submit(work, waits=bool(guides))
-        follows, self._follows_burst = self._follows_burst, True
         slot.burst = Burst(
-            shape,
-            partial(
-                self._collect, wait, slot, infos, asked, recording, launched, follows
-            ),
+            shape, partial(self._collect, wait, slot, infos, asked, recording, launched)
         )
         if self._helper is not None:
             self._helper.submit(slot.burst.result)
         return slot.burst
-
-    def note_stock_step(self) -> None:
-        self._follows_burst = False
 
     def drain(self) -> None:
         """Wait for every burst in flight."""
@@ -92,8 +81,7 @@ class ZeroOverheadExecutor:
     def reset(self) -> None:
         """Forget the steps of start-up."""
         self.drain()
-        self.stats, self._timeline = Stats(), Timeline()
-        self.busy_seconds = self.idle_seconds = 0.0
+        self._timeline = Timeline()
 
     def shutdown(self) -> None:
         if self._helper is not None:
@@ -134,7 +122,8 @@ class ZeroOverheadExecutor:
         start = time.perf_counter()
         for ran in range(rounds):
             elapsed = time.perf_counter() - start
-            late = ran and elapsed + elapsed / ran > self.guided_seconds
+            late = ran > 0 and elapsed + elapsed / ran > self.guided_seconds
+            self.ended_early |= late
             if late or self.device.known_done(members, done):
                 return ran
             for guide in guides:
@@ -153,13 +142,11 @@ class ZeroOverheadExecutor:
         asked: Sequence[Stage],
         recording: Recording,
         launched: float,
-        follows: bool,
     ) -> BurstResult:
-        measured, count = wait(), len(infos)
-        timing = self._timeline.place(launched, measured)
+        timing, count = self._timeline.place(launched, wait()), len(infos)
         values = slot.results.numpy()[:count]
         updates = self.queries.update(infos, values, timing.busy)
-        result = BurstResult(updates, slot.rounds, timing)
+        result = BurstResult(updates, slot.rounds, recording.kinds(), timing)
         if self.round.workspace.requests.num_drafts:
             log = values[:, self._results.log_column :].reshape(count, -1, LOG_WIDTH)
             result.log = log[:, : slot.rounds].copy()
@@ -167,23 +154,4 @@ class ZeroOverheadExecutor:
             host = slot.outputs.get(stage.name)
             output = None if host is None else host.numpy()[:count]
             stage.collect(result, [info.query for info in infos], output)
-        self._count(result, recording, measured.gap if follows else 0.0)
         return result
-
-    def _count(self, result: BurstResult, recording: Recording, idle: float) -> None:
-        stats = self.stats
-        with stats.lock:
-            self.busy_seconds += result.timing.busy
-            self.idle_seconds += idle
-            if not (tokens := result.starts()[-1]):  # All had ended in the burst before.
-                return
-            stats.bursts += 1
-            stats.rounds += result.rounds
-            stats.burst_tokens += tokens
-            for kind in recording.kinds():
-                stats.step_kinds[kind.name] += result.rounds
-            if result.log is not None:
-                # Filler that happens to be right is no accepted proposal.
-                proposed, accepted = result.log[..., PROPOSED], result.log[..., ACCEPTED]
-                stats.proposed += int(proposed.sum())
-                stats.accepted += int(np.minimum(accepted, proposed).sum())

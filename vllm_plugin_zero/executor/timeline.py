@@ -16,8 +16,8 @@ class BurstTiming(NamedTuple):
     """In seconds."""
 
     busy: float = 0.0
-    # Since the burst before, if the device then had to wait for this one. Includes the
-    # time of any stock steps in between.
+    gap: float = 0.0  # Since the burst before.
+    # The gap, if the device had to wait for this burst. Includes any stock steps in it.
     waited: float = 0.0
 
 
@@ -36,4 +36,5 @@ class Timeline:
         )
         at_once = end - timing.busy - launched < _AT_ONCE_SECONDS
         is_first, self._last_end = self._last_end == math.inf, end
-        return BurstTiming(timing.busy, timing.gap if at_once and not is_first else 0.0)
+        waited = timing.gap if at_once and not is_first else 0.0
+        return BurstTiming(timing.busy, timing.gap, waited)

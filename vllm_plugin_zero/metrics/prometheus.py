@@ -13,12 +13,15 @@ _COUNTERS = {
     "rounds": "Decode rounds run in bursts.",
     "device_seconds": "Time that the device spent on bursts.",
     "host_wait_seconds": "Time that the device waited for the host between bursts.",
-    "discarded_tokens": "Tokens computed past a stop string or a request's end.",
+    "discarded_tokens": "Generated tokens that the engine dropped, as past a stop.",
+    "proposed": "Draft tokens that rounds verified, without filler.",
+    "accepted": "Those of the proposed tokens that were accepted.",
 }
 _LABELLED = {
     "steps": ("kind", "Steps of the host: a burst alone, or with a stock step."),
     "fallbacks": ("reason", "Steps that only decoded, and needed a stock step."),
     "tokens": ("source", "Generated tokens, from bursts and from stock steps."),
+    "step_kinds": ("kind", "Prefill steps, and the steps in rounds by kind."),
     "burst_limits": ("limit", "Bursts, by what kept them from being longer."),
 }
 

@@ -10,12 +10,11 @@ from typing import Any
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from vllm_plugin_zero.engine.messages import BurstOutput, get_plan
-from vllm_plugin_zero.engine.work import Row, computed_tokens
-from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
+from vllm_plugin_zero.engine.messages import get_plan, get_record
+from vllm_plugin_zero.engine.work import Row, burst_rows, computed_tokens
 from vllm_plugin_zero.metrics.clocks import Clock
 from vllm_plugin_zero.metrics.steps import Step
-from vllm_plugin_zero.worker.notes import AmendedOutput
+from vllm_plugin_zero.worker.outputs import amended
 
 
 @dataclass
@@ -136,10 +135,10 @@ class Tracer:
                 self._read_marks()
             return result
 
-        if isinstance(output, AsyncModelRunnerOutput):
-            return AmendedOutput(output, finish)
         # An early pipeline stage has no rows, and leaves the log to the last.
-        return finish(output) if getattr(output, "req_ids", None) else output
+        is_pending = isinstance(output, AsyncModelRunnerOutput)
+        has_rows = is_pending or getattr(output, "req_ids", None)
+        return amended(output, finish) if has_rows else output
 
     def _read_marks(self) -> None:
         clock = self._clock
@@ -165,14 +164,15 @@ class Tracer:
 
 def _parts(step: _OpenStep, output: ModelRunnerOutput) -> list[_OpenStep]:
     """A stock step and the rounds ahead of it count as two steps."""
-    if not isinstance(output, BurstOutput):
+    if (rounds := get_record(output).rounds) is None:
         return [replace(step, rows=_stock_rows(step, output, {}))]
-    busy = output.timing.busy
-    burst = replace(step, rows=_burst_rows(step, output), burst_seconds=busy)
+    busy, drafts = rounds.timing.busy, get_plan(step.scheduled).drafts
+    rows = burst_rows(rounds, drafts, computed_tokens(step.scheduled))
+    burst = replace(step, rows=rows, burst_seconds=busy)
     if step.split is None:
         return [burst]
     mark, when = step.split
-    gained = dict(zip(output.members, output.gained, strict=True))
+    gained = dict(zip(rounds.members, rounds.gained, strict=True))
     burst.end_mark, burst.encoder_marks = mark, []
     burst.launch_seconds = when - step.launched
     burst.done = min(max(when, step.launched + busy), step.done)
@@ -196,14 +196,4 @@ def _stock_rows(
         is_prefill = computed[name] < step.prefill_lens[name]
         counts = step.scheduled.num_scheduled_tokens[name], 1, tokens, drafted, accepted
         rows.append(Row(name, is_prefill, computed[name], *counts))
-    return rows
-
-
-def _burst_rows(step: _OpenStep, output: BurstOutput) -> list[Row]:
-    rows, computed, plan = [], computed_tokens(step.scheduled), get_plan(step.scheduled)
-    for index, name in enumerate(output.members):
-        counts = [plan.drafts + 1, output.rounds[index], output.gained[index]]
-        if output.log is not None:
-            counts += output.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()
-        rows.append(Row(name, False, computed[name], *counts))
     return rows

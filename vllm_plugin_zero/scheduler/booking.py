@@ -7,9 +7,10 @@ and its output settles the difference.
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.engine.messages import BurstOutput, StepPlan
+from vllm_plugin_zero.engine.messages import StepPlan
 
 
 def book(scheduler: Scheduler, step: SchedulerOutput, plan: StepPlan) -> None:
@@ -26,12 +27,12 @@ def book(scheduler: Scheduler, step: SchedulerOutput, plan: StepPlan) -> None:
 
 
 def settle(
-    scheduler: Scheduler, step: SchedulerOutput, plan: StepPlan, output: BurstOutput
+    scheduler: Scheduler, step: SchedulerOutput, plan: StepPlan, output: ModelRunnerOutput
 ) -> None:
     """Make the counts what they would be had vLLM scheduled each returned token."""
     returned = dict(zip(output.req_ids, output.sampled_token_ids, strict=True))
     passes = plan.rounds + bool(plan.leaders)
-    for request_id in output.members:
+    for request_id in plan.leaders or step.num_scheduled_tokens:
         # Left in the step, the drafts would make vLLM take all tokens for one
         # verification, and subtract its rejections a second time.
         drafts = step.scheduled_spec_decode_tokens.pop(request_id, ())

@@ -2,11 +2,23 @@
 
 import threading
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from vllm_plugin_zero.engine.record import Counts, labelled
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.scheduler.totals import Counts, Reader
+
+
+class Reader:
+    """Takes what is new in the totals. Safe on another thread than the counting one."""
+
+    def __init__(self, totals: Counter[str]) -> None:
+        self._totals, self._seen = totals, Counts()
+
+    def news(self) -> Counts:
+        before, self._seen = self._seen, dict(self._totals)
+        gains = ((name, n - before.get(name, 0)) for name, n in self._seen.items())
+        return {name: gain for name, gain in gains if gain}
 
 
 class LogLine:
@@ -34,7 +46,7 @@ def print_line(reader: Reader, engine: int) -> None:
 def _figures(counts: Counts) -> Iterator[str]:
     if tokens := counts["tokens:burst"] + counts["tokens:stock"]:
         yield f"Tokens from bursts: {counts['tokens:burst'] / tokens:.1%}"
-    if limit := _commonest(counts, "burst_limits:"):
+    if limit := _commonest(counts, "burst_limits"):
         waited = counts["host_wait_seconds"]
         yield f"Mean burst: {counts['rounds'] / max(counts['bursts'], 1):.1f} rounds"
         yield f"Most often limited by: {limit}"
@@ -45,10 +57,10 @@ def _figures(counts: Counts) -> Iterator[str]:
         yield f"Rounds for each host step: {passes / steps:.1f}"
     if tokens or counts["discarded_tokens"]:
         yield f"Tokens thrown away: {counts['discarded_tokens']:.0f}"
-    if reason := _commonest(counts, "fallbacks:"):
+    if reason := _commonest(counts, "fallbacks"):
         yield f"Most fallbacks: {reason}"
 
 
-def _commonest(counts: Counts, prefix: str) -> str:
-    names = (name for name in counts if name.startswith(prefix))
-    return max(names, key=counts.__getitem__, default="").removeprefix(prefix)
+def _commonest(counts: Counts, name: str) -> str:
+    by_label = labelled(counts, name)
+    return max(by_label, key=by_label.__getitem__, default="")

@@ -2,27 +2,39 @@
 
 import math
 from collections import defaultdict, deque
+from collections.abc import Collection
 from functools import partial
 from statistics import median
-from typing import Any
+from typing import Protocol
 
+from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.output import SchedulerOutput
-from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 
-from vllm_plugin_zero.engine.messages import get_notes, get_plan
-from vllm_plugin_zero.engine.switches import hides_host
+from vllm_plugin_zero.config import engine_switches, hides_host
+from vllm_plugin_zero.engine.messages import get_plan
+from vllm_plugin_zero.engine.record import Rounds
+from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
-# A step that only decodes outlasts this share of the host's latest turns.
+# A step that only decodes lasts this percentile of the host's recent turns.
 _COVERED_SHARE, _REMEMBERED_TURNS = 0.75, 16
+
+
+class Queues(Protocol):
+    """The scheduler's requests."""
+
+    running: list[Request]
+    waiting: Collection[Request]
 
 
 class Pacer:
     """Fills the time budget. For a host that cannot work while the device does."""
 
-    def __init__(self, scheduler: Any) -> None:
-        self.scheduler = scheduler
+    def __init__(self, config: VllmConfig, queues: Queues) -> None:
+        self.switches, self.queues = engine_switches(config), queues
+        self.round_times = RoundTimes()
 
     def round_limits(
         self, step: SchedulerOutput, batch_size: int, drafts: int, leads: bool
@@ -31,7 +43,7 @@ class Pacer:
 
         A burst that `leads` runs ahead of a stock step, and may have no rounds.
         """
-        switches, times = self.scheduler.switches, self.scheduler.round_times
+        switches, times = self.switches, self.round_times
         limits = {"VLLM_ZERO_MAX_ROUNDS": switches.max_rounds - leads}
         if not switches.burst_ms:
             return limits
@@ -43,7 +55,7 @@ class Pacer:
         seconds = times.estimate(batch_size, drafts)
         timed = fitting(seconds) if seconds else {"first measurement": 0}
         if not min(timed.values()) and not times.measured(batch_size, drafts):
-            # A guess errs on the long side, and only a round can correct it.
+            # An unmeasured batch size is overestimated, so run one round to time it.
             hopeful = min(fitting(times.shortest() or 1e-6).values())
             timed = {"first measurement": min(hopeful, 1)}
         return limits | timed
@@ -52,14 +64,14 @@ class Pacer:
         self, step: SchedulerOutput, round_seconds: float, leads: bool
     ) -> dict[str, int]:
         own = self.stock_seconds(step, round_seconds) if leads else 0
-        left = max(self.scheduler.switches.burst_ms / 1e3 - own, 0)
+        left = max(self.switches.burst_ms / 1e3 - own, 0)
         return {"VLLM_ZERO_BURST_MS": int(left / round_seconds)}
 
     def stock_seconds(self, step: SchedulerOutput, round_seconds: float) -> float:
-        """The time that vLLM's own part of the step is counted at."""
+        """The expected time of the stock step that the rounds run ahead of."""
         return round_seconds
 
-    def may_schedule(self) -> bool:
+    def may_schedule(self, bursts: bool) -> bool:
         return True
 
     def token_budget(self, limit: int) -> int:
@@ -69,15 +81,18 @@ class Pacer:
     def scheduled(self, step: SchedulerOutput) -> None:
         """Called once vLLM has counted the step's tokens as computed."""
 
-    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        """Called with each step's output."""
+    def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
+        """Called with each step's output. `turn` is the host's time for the step."""
+        if rounds and rounds.number:
+            seconds = rounds.timing.busy / rounds.number
+            self.round_times.observe(len(rounds.members), get_plan(step).drafts, seconds)
 
 
 class GapPacer(Pacer):
     """Keeps the device busy for as long as the host takes to launch a step."""
 
-    def __init__(self, scheduler: Any) -> None:
-        super().__init__(scheduler)
+    def __init__(self, config: VllmConfig, queues: Queues) -> None:
+        super().__init__(config, queues)
         # By whether the turn launched a stock step, which takes far longer than a burst.
         self.turns: dict[bool, deque[float]] = defaultdict(
             partial(deque, maxlen=_REMEMBERED_TURNS)
@@ -87,7 +102,7 @@ class GapPacer(Pacer):
         self, step: SchedulerOutput, round_seconds: float, leads: bool
     ) -> dict[str, int]:
         turns = sorted(self.turns[leads]) or [0.0]
-        if leads and not self.scheduler.waiting:
+        if leads and not self.queues.waiting:
             # Any excess delays first tokens, unless requests are queueing anyway.
             rounds = round(median(turns) / round_seconds)
         else:
@@ -96,15 +111,16 @@ class GapPacer(Pacer):
         hidden = {"host is hidden": rounds - leads}
         return hidden | super().timed_limits(step, round_seconds, leads)
 
-    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        if not self.scheduler.running:  # The next load may be nothing like the last.
+    def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
+        super().observe(step, rounds, turn)
+        if not self.queues.running:  # The next load may be nothing like the last.
             self.turns.clear()
-        elif step.num_scheduled_tokens and (turn := get_notes(output).turn):
+        elif step.num_scheduled_tokens:
             self.turns[not get_plan(step).replaces_step].append(turn)
 
 
-def make_pacer(scheduler: Any) -> Pacer:
-    if hides_host(scheduler.vllm_config):
-        return GapPacer(scheduler)
+def make_pacer(config: VllmConfig, queues: Queues) -> Pacer:
+    if hides_host(config):
+        return GapPacer(config, queues)
     name = getattr(type(current_platform), "pacer", None)
-    return (resolve_obj_by_qualname(name) if name else Pacer)(scheduler)
+    return (resolve_obj_by_qualname(name) if name else Pacer)(config, queues)

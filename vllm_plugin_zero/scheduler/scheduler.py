@@ -1,10 +1,10 @@
 """vLLM's scheduler, with rounds added to its steps."""
 
-from functools import cache
+from functools import cache, partial
 from importlib.metadata import entry_points
 from typing import Any
 
-from vllm.sampling_params import SamplingParams, SamplingType
+from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.engine import EngineCoreOutputs
@@ -12,24 +12,26 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.sample.logits_processor.loader import LOGITSPROCS_GROUP
 
+from vllm_plugin_zero.config import hides_host
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.messages import (
     PROCESSED,
-    BurstOutput,
     get_notes,
     get_plan,
+    get_record,
     set_plan,
 )
-from vllm_plugin_zero.engine.switches import engine_switches, hides_host
+from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.scheduler import booking, grammar_checks
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
-from vllm_plugin_zero.scheduler.pacing import make_pacer
-from vllm_plugin_zero.scheduler.planning import Planner
+from vllm_plugin_zero.scheduler.lookahead import reserve_rounds
+from vllm_plugin_zero.scheduler.pacing import Pacer, make_pacer
+from vllm_plugin_zero.scheduler.planning import Limits, Planner
 from vllm_plugin_zero.scheduler.reporting import StepReporter
-from vllm_plugin_zero.scheduler.round_times import RoundTimes
+from vllm_plugin_zero.scheduler.roster import Roster
+from vllm_plugin_zero.scheduler.vllm_stats import UnseenWork
 from vllm_plugin_zero.stages.grammar import matchers
-from vllm_plugin_zero.stages.reasoning import Reasoning
 from vllm_plugin_zero.upstream.scheduler import BaseScheduler
 
 
@@ -53,117 +55,133 @@ class ZeroScheduler(BaseScheduler):
         matchers.SCHEDULER_MANAGERS[id(self.vllm_config)] = self.structured_output_manager
         if hides_host(self.vllm_config):
             grammar_checks.install()
-        self.switches = engine_switches(self.vllm_config)
-        self.blocker = config_blocker(self.vllm_config)
-        # False until a worker has reported that it has recorded its rounds.
-        self.worker_bursts = False
-        self.round_times = RoundTimes()
-        self.tuner = DraftTuner([*batch_sizes(self.vllm_config)], self.round_times)
-        # Under a launcher each rank has its own scheduler, and their clocks differ.
-        backend = self.parallel_config.distributed_executor_backend
-        if backend == "external_launcher" or self.dynamic_sd_lookup:
-            del self.tuner.choices[1:]
-        self.pacer, self.planner = make_pacer(self), Planner(self)
-        # Each structured request's state on arrival: a worker follows from token one.
-        self._reasoning: dict[str, Reasoning] = {}
-        self._reporter = StepReporter(self, self.blocker)
+        self.roster, self.pacer = Roster(), self.make_pacer()
+        self.planner = self._make_planner()
+        blocker = self.planner.blocker
+        self._reporter = StepReporter(self.vllm_config, blocker, self.collect_stats)
+        self._unseen: UnseenWork | None = None
         self._has_processors = bool(
             self.vllm_config.model_config.logits_processors
             or entry_points(group=LOGITSPROCS_GROUP)
         )
+        # For the check of the books when the engine falls idle.
+        self._latest: SchedulerOutput | None = None
+        self._booked = 0
+        self._free_when_idle = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        self.leaked: dict[str, int] = {}
+
+    def make_pacer(self) -> Pacer:
+        return make_pacer(self.vllm_config, self)
+
+    def _make_planner(self) -> Planner:
+        limits = Limits(
+            max_model_len=self.max_model_len,
+            max_step_tokens=self.scheduler_config.max_num_batched_tokens,
+            most_drafts=self.num_spec_tokens,
+            batch_sizes=batch_sizes(self.vllm_config),
+            returns_experts=self.aux_output_connector is not None,
+            vllm_chooses_drafts=bool(self.dynamic_sd_lookup),
+        )
+        tuner = DraftTuner([*limits.batch_sizes], self.pacer.round_times)
+        # Under a launcher each rank has its own scheduler, and their clocks differ.
+        backend = self.parallel_config.distributed_executor_backend
+        if backend == "external_launcher" or limits.vllm_chooses_drafts:
+            del tuner.choices[1:]
+        reserve, blocker = partial(reserve_rounds, self), config_blocker(self.vllm_config)
+        return Planner(limits, self.roster, self.pacer, tuner, reserve, blocker)
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        if self.blocker or request.request_id not in self.requests:
-            return
-        if reason := self._request_blocker(request, self.vllm_config):
-            self.planner.stock_only[request.request_id] = reason
-        elif self._has_processors:
-            self.planner.stock_only[request.request_id] = PROCESSED
-        if request.sampling_params.sampling_type == SamplingType.RANDOM_SEED:
-            self.planner.seeded.add(request.request_id)
-        if (structure := request.structured_output_request) is not None:
-            self._reasoning[request.request_id] = Reasoning(
-                structure.reasoning_ended, structure.reasoning_parser_kwargs
-            )
+        if not self.planner.blocker and request.request_id in self.requests:
+            processed = PROCESSED if self._has_processors else None
+            reason = self._request_blocker(request, self.vllm_config)
+            self.roster.add(request, reason or processed)
 
     def shutdown(self) -> None:
         self._reporter.close()
         super().shutdown()
 
     def forget_request(self, request_id: str) -> None:
-        self._reporter.request_ended(self.requests[request_id])
-        self._reasoning.pop(request_id, None)
-        self.planner.stock_only.pop(request_id, None)
-        self.planner.seeded.discard(request_id)
-        self.planner.preparing.discard(request_id)
+        self.roster.forget(request_id)
 
     def before_handover(self, request: Request) -> None:
-        if self.worker_bursts:
+        if self.planner.has_recordings:
             booking.withdraw(request)
 
     def should_schedule(self) -> bool:
-        return self.pacer.may_schedule() and super().should_schedule()
+        bursts = self.planner.blocker is None
+        return self.pacer.may_schedule(bursts) and super().should_schedule()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
-        for request_id in self.planner.preparing if self.worker_bursts else ():
+        for request_id in self.roster.preparing if self.planner.has_recordings else ():
             if not (request := self.requests[request_id]).is_prefill_chunk:
                 # vLLM counts this step first, and then skips the request in it.
                 request.next_decode_eligible_step = self.current_step + 2
         limit = self.max_num_scheduled_tokens
         self.max_num_scheduled_tokens = self.pacer.token_budget(limit)
         try:
-            step = super().schedule(throttle_prefills)
+            self._latest = step = super().schedule(throttle_prefills)
         finally:
             self.max_num_scheduled_tokens = limit
         self.pacer.scheduled(step)
         return step
 
     def complete_step(self, step: SchedulerOutput) -> None:
-        set_plan(step, self.planner.plan(step))
+        structured = self.roster.admit(step)
+        requests = [self.requests[name] for name in step.num_scheduled_tokens]
+        plan = self.planner.plan(step, requests)
+        plan.reasoning = structured
+        set_plan(step, plan)
 
     def advance_requests(self, step: SchedulerOutput) -> None:
         plan = get_plan(step)
-        for request in step.scheduled_new_reqs:
-            if request.req_id in self._reasoning:
-                plan.reasoning[request.req_id] = self._reasoning[request.req_id]
-                self.planner.preparing.add(request.req_id)
         if plan.replaces_step and self.num_spec_tokens:
             # A stock step that follows must not verify drafts that were not made.
             step.num_spec_tokens_to_schedule = plan.drafts
-            self.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
+            self.planner.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
         super().advance_requests(step)
-        if plan.replaces_step and self.worker_bursts:
+        if plan.replaces_step and self.planner.has_recordings:
             # The worker makes the masks, so the engine need not wait for earlier tokens.
             step.has_structured_output_requests = False
             step.has_structured_output_spec_decode = False
             step.pending_structured_output_tokens = False
         if plan.rounds and self.scheduler_config.async_scheduling:
             booking.book(self, step, plan)
+            self._booked += sum(plan.booked.values())
 
     def update_from_output(
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         step, output = scheduler_output, model_runner_output
-        plan, notes = get_plan(step), get_notes(output)
-        self.worker_bursts |= notes.turn > 0
-        self.planner.preparing.difference_update(notes.prepared)
-        for name in notes.unprocessed:
-            if self.planner.stock_only.get(name) == PROCESSED:
-                del self.planner.stock_only[name]
-        self.planner.stock_only |= {
-            name: why for name, why in notes.declined.items() if name in self.requests
-        }
-        self.pacer.observe(step, output)
+        plan, notes, rounds = get_plan(step), get_notes(output), get_record(output).rounds
+        self.planner.has_recordings |= notes.has_recordings
+        self.roster.read(notes, self.requests)
+        self.pacer.observe(step, rounds, notes.turn)
         self._reporter.observe(step, output)
-        if isinstance(output, BurstOutput):
+        if rounds is not None:
+            self._unseen = UnseenWork(self, step, output, rounds)
             booking.settle(self, step, plan, output)
-            if output.rounds_run:
-                seconds = output.timing.busy / output.rounds_run
-                self.round_times.observe(len(output.members), plan.drafts, seconds)
-                if plan.drafts and output.log is not None:
-                    self.tuner.observe(output.log)
-        return super().update_from_output(step, output)
+            self._booked -= sum(plan.booked.values())
+            if rounds.number and plan.drafts and rounds.log is not None:
+                self.planner.tuner.observe(rounds.log)
+        outputs = super().update_from_output(step, output)
+        if not (self.requests or self.has_requests()) and step is self._latest:
+            self._check_books(notes.rows)
+        return outputs
+
+    def _check_books(self, worker_rows: int) -> None:
+        """With no request left and no step in flight, nothing may be booked or held."""
+        free = self.kv_cache_manager.block_pool.get_num_free_blocks()
+        left = {
+            "booked tokens": self._booked,
+            "KV blocks": self._free_when_idle - free,
+            "requests in the planner": len(self.roster),
+            "requests in the worker": worker_rows,
+        }
+        if self.planner.has_recordings and any(left.values()) and not self.leaked:
+            self.leaked = left
+            counts = ", ".join(f"{count} {name}" for name, count in left.items())
+            logger.warning("vllm-plugin-zero: the idle engine still has %s.", counts)
 
     def append_tokens(
         self, request: Request, tokens: list[int], is_stale: bool = False
@@ -171,15 +189,22 @@ class ZeroScheduler(BaseScheduler):
         """Checking token by token would be most of the host's work for a large burst."""
         head = tokens[:-1]
         if not head or is_stale or booking.may_stop(request, head, self.max_model_len):
-            return super().append_tokens(request, tokens, is_stale)
-        request.append_output_token_ids(head)
-        if request.num_output_placeholders > 0:
-            request.num_output_placeholders -= len(head)
-        _, stopped = super().append_tokens(request, tokens[-1:])
+            tokens, stopped = super().append_tokens(request, tokens, is_stale)
+        else:
+            request.append_output_token_ids(head)
+            if request.num_output_placeholders > 0:
+                request.num_output_placeholders -= len(head)
+            _, stopped = super().append_tokens(request, tokens[-1:])
+        self._reporter.undelivered -= len(tokens)
         return tokens, stopped
 
     def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        return self._reporter.amend(super().make_stats(*args, **kwargs))
+        stats = super().make_stats(*args, **kwargs)
+        unseen, self._unseen = self._unseen, None
+        if stats is not None and unseen is not None:
+            unseen.add_to(stats)
+        self._reporter.conclude(stats, bool(self.running or self.waiting))
+        return stats
 
 
 @cache

@@ -6,15 +6,12 @@ from itertools import accumulate, chain, pairwise
 import numpy as np
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput, SamplingMaskLists
 
-from vllm_plugin_zero.engine.messages import BurstOutput
 from vllm_plugin_zero.executor.burst import Burst, BurstResult
-from vllm_plugin_zero.executor.timeline import BurstTiming
-from vllm_plugin_zero.worker.notes import converted
 
 
 def prepend_rounds(
     members: Sequence[str], bursts: Sequence[Burst], stock: ModelRunnerOutput
-) -> BurstOutput:
+) -> None:
     """`bursts` are the parts in which `members` ran, in their order.
 
     A request that ended in a round still got a token in the stock step. vLLM drops that
@@ -22,29 +19,14 @@ def prepend_rounds(
     """
     results = [burst.result() for burst in bursts]
     updates = [update for result in results for update in result.updates]
-    output = converted(stock, BurstOutput)
-    output.members = members
-    output.gained = [len(update.tokens) for update in updates]
-    output.rounds = [update.rounds for update in updates]
-    output.rounds_run = max(result.rounds for result in results)
-    busy = sum(result.timing.busy for result in results)
-    output.timing = BurstTiming(busy, results[0].timing.waited)
-    if logs := [result.log for result in results if result.log is not None]:
-        # On the CPU a part ends once its own requests have.
-        missing = [
-            [(0, 0), (0, output.rounds_run - log.shape[1]), (0, 0)] for log in logs
-        ]
-        output.log = np.concatenate([*map(np.pad, logs, missing)])
-
     index_of = {name: index for index, name in enumerate(stock.req_ids)}
     places = [index_of[name] for name in members]
     if any(result.logprobs is not None for result in results):
-        output.logprobs = _logprobs(stock, results, places)
+        stock.logprobs = _logprobs(stock, results, places)
     if stock.sampling_masks is not None:
-        output.sampling_masks = _sampling_masks(stock, results, places)
+        stock.sampling_masks = _sampling_masks(stock, results, places)
     for place, update in zip(places, updates, strict=True):
-        output.sampled_token_ids[place][:0] = update.tokens
-    return output
+        stock.sampled_token_ids[place][:0] = update.tokens
 
 
 def _order(

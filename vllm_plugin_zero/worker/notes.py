@@ -1,48 +1,52 @@
-"""Adds a worker's notes to a step's output, whatever kind of step it was."""
+"""What only a worker can know, gathered for the scheduler during a step."""
 
-from collections.abc import Callable
-from dataclasses import fields
-from typing import Any, TypeVar
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Future
+from typing import Any
 
-from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
+from vllm.v1.core.sched.output import SchedulerOutput
 
-from vllm_plugin_zero.engine.messages import NotedOutput, Notes
+from vllm_plugin_zero.engine.messages import Notes
+from vllm_plugin_zero.worker.preparations import Preparations
 
-Output = TypeVar("Output", bound=NotedOutput)
-
-
-class AmendedOutput(AsyncModelRunnerOutput):
-    """Passes a pending output through `amend` once it is ready."""
-
-    def __init__(
-        self,
-        output: AsyncModelRunnerOutput,
-        amend: Callable[[ModelRunnerOutput], ModelRunnerOutput],
-    ) -> None:
-        self._output, self._amend = output, amend
-
-    def get_output(self) -> ModelRunnerOutput:
-        return self._amend(self._output.get_output())
-
-    def get_kv_connector_output(self) -> Any:
-        return self._output.get_kv_connector_output()
+# How long a step that has nothing else to do waits for a grammar to compile.
+_PATIENCE_SECONDS = 0.01
 
 
-def converted(output: ModelRunnerOutput, kind: type[Output]) -> Output:
-    if isinstance(output, kind):
-        return output
-    return kind(**{field.name: getattr(output, field.name) for field in fields(output)})
+class NoteTaker:
+    def __init__(self) -> None:
+        self._preparations = Preparations()
+        self._declined: dict[str, str] = {}
+        self._unprocessed: list[str] = []
+        # Requests whose results are void in every step until they leave, with the cause.
+        self.failed: dict[str, str] = {}
 
+    def await_preparation(self, request_id: str, futures: Sequence[Future[Any]]) -> None:
+        self._preparations.add(request_id, futures)
 
-def with_notes(output: Any, notes: Notes, on_ready: Callable[[], None]) -> Any:
-    def amend(output: ModelRunnerOutput) -> NotedOutput:
-        on_ready()
-        noted = converted(output, NotedOutput)
-        noted.notes = notes
-        return noted
+    def decline(self, request_ids: Iterable[str], reason: str) -> None:
+        self._declined |= dict.fromkeys(request_ids, reason)
 
-    if not any(notes):
-        return output
-    if isinstance(output, AsyncModelRunnerOutput):
-        return AmendedOutput(output, amend)
-    return amend(output)
+    def unprocessed(self, request_id: str) -> None:
+        self._unprocessed.append(request_id)
+
+    def forget(self, request_id: str) -> None:
+        self._preparations.discard(request_id)
+        self.failed.pop(request_id, None)
+
+    def take(self, step: SchedulerOutput, turn: float, rows: int | None) -> Notes:
+        scheduled = step.num_scheduled_tokens
+        finished = self._preparations.take_finished(0 if scheduled else _PATIENCE_SECONDS)
+        broken = (name for name, succeeded in finished.items() if not succeeded)
+        self.decline(broken, "grammar failed in worker")
+        notes = Notes(
+            has_recordings=rows is not None,
+            rows=rows or 0,
+            turn=turn,
+            prepared=[*finished],
+            declined=self._declined,
+            unprocessed=self._unprocessed,
+            failed={name: why for name, why in self.failed.items() if name in scheduled},
+        )
+        self._declined, self._unprocessed = {}, []
+        return notes

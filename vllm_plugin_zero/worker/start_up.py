@@ -12,7 +12,6 @@ from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.switches import engine_switches
 from vllm_plugin_zero.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.executor.stats import Stats
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.pipeline import Pipeline
@@ -41,7 +40,6 @@ class RecordingRunner(BaseRunner):
         self.switches = engine_switches(vllm_config)
         self.executor: ZeroOverheadExecutor | None = None
         self.blocker: str | None = None  # Why there is no executor, if one was wanted.
-        self.stats = Stats()
         self.draft_head: DraftHead | None = None
         self._weights: WeightWatch | None = None
 
@@ -101,8 +99,7 @@ class RecordingRunner(BaseRunner):
             del self.pipeline  # Frees its buffers.
 
     def finish_start_up(self) -> None:
-        """Forget the warm-up's steps, and say what is active."""
-        self.stats = self.executor.stats if self.executor else Stats()
+        """Say what is active."""
         if is_global_first_rank():
             log = logger.warning if self.blocker else logger.info
             name = f"vllm-plugin-zero {version('vllm-plugin-zero')}"

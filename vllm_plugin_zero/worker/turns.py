@@ -5,6 +5,8 @@ is ready. It ends when the worker has launched the step.
 """
 
 from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from time import perf_counter
 
@@ -31,13 +33,16 @@ class Turns:
         if step.scheduled_cached_reqs.req_ids:  # Otherwise the engine may have been idle.
             turns[-1].began = max(turns[0].ready, turns[-2].launched) or turns[-1].began
 
-    def skip(self, seconds: float) -> None:
-        """The host has waited this long for the device."""
-        self._turns[-1].began += seconds
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        """Leave a wait for the device out of the turn."""
+        start = perf_counter()
+        yield
+        self._turns[-1].began += perf_counter() - start
 
     def skip_wait_for_output(self, since: float) -> None:
         """With a grammar, vLLM samples a step only after the last step's output."""
-        self.skip(max(self._turns[-2].ready - since, 0))
+        self._turns[-1].began += max(self._turns[-2].ready - since, 0)
 
     def end(self) -> Turn:
         self._turns[-1].launched = perf_counter()

@@ -40,13 +40,10 @@ class ZeroWorker(BaseWorker):
 
     def zero_stats(self) -> dict[str, Any]:
         """This worker's counters, for `collective_rpc("zero_stats")`."""
-        return self.model_runner.stats.to_dict()
+        assert self.model_runner.ledger is not None
+        return self.model_runner.ledger.stats()
 
     def zero_device_times(self) -> dict[str, int]:
-        """For benchmarks: the time in bursts, and between bursts that follow on."""
-        if (executor := self.model_runner.executor) is None:
-            return {}
-        return {
-            "busy_microseconds": round(1e6 * executor.busy_seconds),
-            "idle_microseconds": round(1e6 * executor.idle_seconds),
-        }
+        """For benchmarks. Empty unless this worker bursts."""
+        runner = self.model_runner
+        return runner.ledger.device_times() if runner.ledger and runner.executor else {}

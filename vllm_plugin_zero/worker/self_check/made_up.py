@@ -16,7 +16,7 @@ from vllm.v1.worker.extensible_kv_cache import (
     num_committable_kv_blocks,
 )
 
-from vllm_plugin_zero.engine.messages import BurstOutput, StepPlan, set_plan
+from vllm_plugin_zero.engine.messages import StepPlan, ZeroOutput, set_plan
 from vllm_plugin_zero.stages.core.base import Trial
 from vllm_plugin_zero.upstream.runner import BaseRunner
 
@@ -173,7 +173,7 @@ class MadeUpBatch:
         return tuple([*islice(ids, blocks)] for blocks in self._blocks_by_group)
 
     def _first_experts(self, output: ModelRunnerOutput, index: int) -> np.ndarray:
-        if isinstance(output, BurstOutput) and output.routed_experts is not None:
+        if isinstance(output, ZeroOutput) and output.routed_experts is not None:
             return output.routed_experts[sum(map(len, output.sampled_token_ids[:index]))]
         return self._runner.routed_experts(index + 1)[index].cpu().numpy()
 

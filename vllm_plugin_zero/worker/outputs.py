@@ -1,14 +1,45 @@
-"""A burst's results, in the form in which vLLM takes a step's."""
+"""A step's output, in the form in which vLLM takes it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
-from vllm.v1.outputs import AsyncModelRunnerOutput, KVConnectorOutput, LogprobsLists
+from vllm.v1.outputs import (
+    AsyncModelRunnerOutput,
+    KVConnectorOutput,
+    LogprobsLists,
+    ModelRunnerOutput,
+)
 
-from vllm_plugin_zero.engine.messages import BurstOutput
+from vllm_plugin_zero.engine.messages import ZeroOutput
 from vllm_plugin_zero.executor.burst import Burst, BurstResult
+
+Amend = Callable[[ModelRunnerOutput], ModelRunnerOutput]
+
+
+class _AmendedOutput(AsyncModelRunnerOutput):
+    def __init__(self, output: AsyncModelRunnerOutput, amend: Amend) -> None:
+        self._output, self._amend = output, amend
+
+    def get_output(self) -> ModelRunnerOutput:
+        return self._amend(self._output.get_output())
+
+    def get_kv_connector_output(self) -> Any:
+        return self._output.get_kv_connector_output()
+
+
+def amended(output: Any, amend: Amend) -> Any:
+    """Pass an output through `amend`, now or once it is ready."""
+    if isinstance(output, AsyncModelRunnerOutput):
+        return _AmendedOutput(output, amend)
+    return amend(output)
+
+
+def as_ours(output: ModelRunnerOutput) -> ZeroOutput:
+    if isinstance(output, ZeroOutput):
+        return output
+    return ZeroOutput(**{f.name: getattr(output, f.name) for f in fields(output)})
 
 
 @dataclass
@@ -18,21 +49,15 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
     experts: Any = None  # vLLM's `PendingAuxOutput`, if it awaits routed experts.
     transfers: KVConnectorOutput | None = None
     # Adds the KV transfers that end while the burst runs.
-    take_transfers: Callable[[BurstOutput], None] | None = None
+    take_transfers: Callable[[ModelRunnerOutput], None] | None = None
 
-    def get_output(self) -> BurstOutput:
+    def get_output(self) -> ZeroOutput:
         result = self.burst.result()
-        output = BurstOutput(
+        output = ZeroOutput(
             req_ids=self.request_ids,
             sampled_token_ids=[update.tokens for update in result.updates],
             sampling_masks=result.sampling_masks,
             kv_connector_output=self.transfers,
-            members=self.request_ids,
-            gained=[len(update.tokens) for update in result.updates],
-            rounds=[update.rounds for update in result.updates],
-            rounds_run=result.rounds,
-            timing=result.timing,
-            log=result.log,
         )
         if result.logprobs is not None:
             output.logprobs = LogprobsLists(*result.logprobs, result.starts())

@@ -1,0 +1,98 @@
+"""The record of one step. `zero_stats`, the log line, Prometheus and the report all
+derive their figures from it."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from vllm_plugin_zero.executor.buffers import ACCEPTED, PROPOSED
+from vllm_plugin_zero.executor.burst import BurstResult
+from vllm_plugin_zero.executor.state_machine import SpecStepKind
+from vllm_plugin_zero.executor.timeline import BurstTiming
+
+# By a counter's name, followed by ":" and the value of its label if it has one.
+Counts = dict[str, float]
+
+
+class Rounds(NamedTuple):
+    """The rounds that a step ran."""
+
+    members: Sequence[str]
+    # For each member: its tokens, and the rounds in which it took part.
+    gained: list[int]
+    attended: list[int]
+    number: int
+    kinds: Sequence[SpecStepKind]  # The steps of one round.
+    timing: BurstTiming
+    log: np.ndarray | None  # As in `BurstResult`, with a row for each member.
+
+    @classmethod
+    def of(cls, members: Sequence[str], parts: Sequence[BurstResult]) -> "Rounds":
+        """A batch above the largest recording runs in several parts."""
+        updates = [update for part in parts for update in part.updates]
+        longest = max(parts, key=lambda part: part.rounds)
+        log = longest.log
+        if log is not None and len(parts) > 1:
+            # On the CPU a part ends once its own requests have.
+            log = np.concatenate([_padded(part.log, longest.rounds) for part in parts])
+        return cls(
+            members,
+            [len(update.tokens) for update in updates],
+            [update.rounds for update in updates],
+            longest.rounds,
+            longest.kinds,
+            parts[0].timing._replace(busy=sum(part.timing.busy for part in parts)),
+            log,
+        )
+
+    def counts(self) -> Counts:
+        counts: Counts = {"device_seconds": self.timing.busy}
+        # A burst that was queued past the end of all its requests is empty.
+        if not (tokens := sum(self.gained)):
+            return counts
+        counts |= {"bursts": 1, "rounds": self.number, "tokens:burst": tokens}
+        for kind in self.kinds:
+            counts[f"step_kinds:{kind.name}"] = self.number * self.kinds.count(kind)
+        if self.log is not None:
+            proposed, accepted = self.log[..., PROPOSED], self.log[..., ACCEPTED]
+            counts["proposed"] = int(proposed.sum())
+            # Filler that happens to be right is no accepted proposal.
+            counts["accepted"] = int(np.minimum(accepted, proposed).sum())
+        return counts
+
+
+class StockStep(NamedTuple):
+    has_prefill: bool
+    fallback: str | None  # If it only decodes: why a round could not do its work.
+
+    def counts(self) -> Counts:
+        if self.has_prefill:
+            return {"steps:stock": 1, "step_kinds:PREFILL": 1}
+        reason = {f"fallbacks:{self.fallback}": 1} if self.fallback else {}
+        return {"steps:stock": 1, **reason}
+
+
+class StepRecord:
+    """A step has rounds, a stock step, both in that order, or no work at all."""
+
+    def __init__(
+        self, rounds: Rounds | None = None, stock: StockStep | None = None
+    ) -> None:
+        self.rounds, self.stock = rounds, stock
+        self.counts = rounds.counts() if rounds else {}
+        if stock:
+            self.counts |= stock.counts()
+        elif "bursts" in self.counts:
+            self.counts["steps:burst"] = 1
+
+
+def labelled(counts: Counts, name: str) -> Counts:
+    """The counts of the counter `name`, by label."""
+    split = ((key.partition(":"), count) for key, count in counts.items())
+    return {label: count for (counter, _, label), count in split if counter == name}
+
+
+def _padded(log: np.ndarray | None, rounds: int) -> np.ndarray:
+    assert log is not None
+    return np.pad(log, [(0, 0), (0, rounds - log.shape[1]), (0, 0)])
