@@ -1,6 +1,7 @@
 """Which platform is chosen, and what start-up says."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -82,11 +83,40 @@ def test_stepping_aside_for_another_plugin(tmp_path):
         "assert {hijack.target for hijack in list_hijacks()} == {\n"
         "    llm_metrics.LLM, worker_trace.WorkerWrapperBase}\n",
         PYTHONPATH=str(tmp_path),
-        VLLM_USE_RUST_FRONTEND="0",  # With `auto`, a patch keeps us out of that choice.
     )
     assert result.returncode == 0, result.stdout
     assert result.stdout.count("VLLM_ZERO_OVERHEAD has no effect") == 1
     assert "UnspecifiedPlatform is active" in result.stdout
+
+
+ON_VLLMS_OWN_PLATFORM = """
+import pytest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.exceptions import VLLMValidationError
+from vllm.plugins import load_general_plugins
+from vllm_plugin_zero.hijack import list_hijacks
+
+load_general_plugins()
+for hijack in list_hijacks():
+    print("patched by", getattr(hijack.patch, "fget", hijack.patch).__module__)
+# A handler calls this before it starts a stream.
+arguments = {"stop_token_sequences": "[[oops"}
+request = CompletionRequest(prompt="a", stream=True, vllm_xargs=arguments)
+with pytest.raises(VLLMValidationError, match="stop_token_sequences is not valid JSON"):
+    request.to_sampling_params(1)
+"""
+
+
+@pytest.mark.gpu
+def test_with_the_switch_off_a_gpu_gets_only_the_metrics_and_stop_sequences():
+    result = run_python(ON_VLLMS_OWN_PLATFORM, VLLM_ZERO_OVERHEAD="0")
+    assert result.returncode == 0, result.stdout
+    assert set(re.findall(r"patched by vllm_plugin_zero\.(.*)", result.stdout)) == {
+        "metrics.patches.llm_metrics",
+        "metrics.patches.worker_trace",
+        "serving.stop_sequences",
+        "serving.engine_admission",  # Which checks stop sequences behind Rust.
+    }
 
 
 def test_an_inactive_rival_changes_nothing(hardware, monkeypatch, tmp_path):

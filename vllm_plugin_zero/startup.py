@@ -1,5 +1,6 @@
 """Decides whether the plugin takes part in this process, and on which platform."""
 
+import logging
 import multiprocessing
 import os
 import sys
@@ -80,37 +81,51 @@ def activate() -> None:
             "If this machine has a GPU, check its driver with nvidia-smi."
         )
         _prefer_fused_llama()
+        logging.getLogger("vllm.config.vllm").addFilter(_is_not_about_inductor)
     elif switches.overhead and not ours:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
-    from vllm_plugin_zero.serving import start
+    if envs.VLLM_USE_RUST_FRONTEND is None:  # That is, `auto`.
+        from vllm_plugin_zero.serving import start
 
-    if os.environ.get("VLLM_USE_RUST_FRONTEND", "auto").strip().lower() == "auto":
         start.leave_the_choice_of_frontend()
-    if ours or platform.startswith("vllm.platforms.cuda."):
-        from vllm_plugin_zero.serving import stop_sequences, stream_status
+    if ours:
+        _patch_for_our_platforms()
+    elif platform.startswith("vllm.platforms.cuda."):
+        from vllm_plugin_zero.serving import stop_sequences
 
         stop_sequences.apply()
-        stream_status.apply()
-    if ours:
-        from vllm_plugin_zero.serving import admission, failed_requests, undecodable
-        from vllm_plugin_zero.upstream import patches
-
-        patches.apply()
-        start.keep_quiet_about_our_scheduler()
-        admission.apply()
-        undecodable.apply()
-        failed_requests.apply()
-    _install_metrics(ours)
+        stop_sequences.check_before_streaming()
+    _install_metrics()
     _register_quantization()
 
 
-def _install_metrics(ours: bool) -> None:
-    from vllm_plugin_zero.metrics.patches import stat_loggers, worker_trace
+def _patch_for_our_platforms() -> None:
+    from vllm_plugin_zero.metrics.patches import stat_loggers
+    from vllm_plugin_zero.serving import (
+        admission,
+        failed_requests,
+        handlers,
+        start,
+        stop_sequences,
+        undecodable,
+    )
+    from vllm_plugin_zero.upstream import patches
+
+    patches.apply()
+    start.keep_quiet_about_our_scheduler()
+    stop_sequences.apply()
+    admission.apply()
+    undecodable.apply()
+    failed_requests.apply()
+    handlers.apply()
+    stat_loggers.apply()
+
+
+def _install_metrics() -> None:
+    from vllm_plugin_zero.metrics.patches import worker_trace
 
     worker_trace.apply()
-    if ours:
-        stat_loggers.apply()
     # vLLM's own child processes have no use for `LLM`, and need not import it.
     if _is_main_process() or "vllm.entrypoints.llm" in sys.modules:
         from vllm_plugin_zero.metrics.patches import llm_metrics
@@ -136,6 +151,11 @@ def _prefer_fused_llama() -> None:
     ModelRegistry.register_model(
         "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
     )
+
+
+def _is_not_about_inductor(record: logging.LogRecord) -> bool:
+    """vLLM would blame the user's settings for the CPU platform's lack of Inductor."""
+    return not str(record.msg).startswith("Inductor compilation was disabled by user")
 
 
 def rival_plugins() -> dict[str, bool]:

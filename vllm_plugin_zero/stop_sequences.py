@@ -22,7 +22,7 @@ def stop_sequences(extra_args: Mapping[str, Any] | None) -> Sequence[Sequence[in
     return _decode(value) if isinstance(value, str) else value
 
 
-def validate(extra_args: Mapping[str, Any] | None, vocab_size: int) -> None:
+def validate(extra_args: Mapping[str, Any] | None, vocab_size: float) -> None:
     """Raise ValueError, naming the cause, unless the option is absent or sound."""
     try:
         sequences = stop_sequences(extra_args)

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import time
 
@@ -47,6 +48,13 @@ def endless_stream(server):
     for _ in range(4):
         next(stream)
     return stream
+
+
+def test_start_up_warns_of_nothing_that_was_not_set(server):
+    # These are about the tests' mode, the machine and the model, and stock has them too.
+    others = "Development endpoints|ulimit|chat template"
+    warnings = re.findall(r"^.*WARNING.*$", server.log.read_text(), re.MULTILINE)
+    assert [w for w in warnings if not re.search(others, w)] == []
 
 
 @pytest.mark.parametrize("stop", [None, list("aeio"), list("0123")])

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from vllm.config import SchedulerConfig
@@ -25,10 +24,9 @@ def _ours(original: Callable[..., type], self: SchedulerConfig) -> type:
 
 def leave_the_choice_of_frontend() -> None:
     """With VLLM_USE_RUST_FRONTEND=auto, vLLM 0.36 avoids Rust for any unknown plugin."""
-    if find_spec(names.FRONTEND_SELECTION) is not None:
-        reason = "the engine itself does all that requests need of the plugin"
-        module = import_module(names.FRONTEND_SELECTION)
-        apply_hijack(module, names.IS_NEUTRAL, _neutral, mode="wrap", reason=reason)
+    reason = "the engine itself does all that requests need of the plugin"
+    module = import_module(names.FRONTEND_SELECTION)
+    apply_hijack(module, names.IS_NEUTRAL, _neutral, mode="wrap", reason=reason)
 
 
 def _neutral(original: Callable[..., bool], plugin: Any) -> bool:

@@ -5,6 +5,7 @@ must honour the option too. They can go once vLLM has such an option of its own.
 """
 
 import json
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -38,6 +39,21 @@ def apply() -> None:
     )
 
 
+def check_before_streaming() -> None:
+    """Give a malformed value its HTTP 400 where `stream_status` is not applied.
+
+    The vocabulary is unknown this early, so a token id beyond it is refused later.
+    """
+    reason = f"refuse a malformed {OPTION} before a stream has started"
+    apply_hijack(SamplingParams, "from_optional", _build, mode="wrap", reason=reason)
+
+
+def _build(original: Callable[..., SamplingParams], *args: Any, **kwargs: Any) -> Any:
+    params = original(*args, **kwargs)
+    _check_params(params, vocab_size=math.inf)
+    return params
+
+
 def _verify(
     original: Callable[..., None],
     self: SamplingParams,
@@ -46,17 +62,17 @@ def _verify(
     **kwargs: Any,
 ) -> None:
     original(self, model_config, *args, **kwargs)
-    _check_params(self, model_config)
+    _check_params(self, model_config.get_vocab_size())
 
 
 def _check_request(request: EngineCoreRequest, model: ModelConfig) -> None:
     if request.sampling_params is not None:
-        _check_params(request.sampling_params, model)
+        _check_params(request.sampling_params, model.get_vocab_size())
 
 
-def _check_params(params: SamplingParams, model: ModelConfig) -> None:
+def _check_params(params: SamplingParams, vocab_size: float) -> None:
     try:
-        validate(params.extra_args, model.get_vocab_size())
+        validate(params.extra_args, vocab_size)
     except ValueError as error:
         raise VLLMValidationError(str(error), parameter=OPTION) from None
 

@@ -9,25 +9,15 @@ import copy
 from collections.abc import Callable
 from typing import Any
 
+from vllm.entrypoints.generate.base.serving import GenerateBaseServing
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.sampling_params import RequestOutputKind, SamplingParams
-from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_plugin_zero.hijack.registry import apply_hijack
 from vllm_plugin_zero.upstream import names
 
 
 def apply() -> None:
-    reason = "patch the HTTP handlers only in a process that may serve"
-    apply_hijack(AsyncLLM, "__init__", _patch_handlers, mode="wrap", reason=reason)
-
-
-def _patch_handlers(
-    original: Callable[..., None], self: AsyncLLM, *args: Any, **kwargs: Any
-) -> None:
-    # Imported late: the server takes a second, which `LLM` and the workers are spared.
-    from vllm.entrypoints.generate.base.serving import GenerateBaseServing
-    from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
-
     apply_hijack(
         GenerateBaseServing,
         names.LOG_INPUTS,
@@ -42,7 +32,6 @@ def _patch_handlers(
         mode="wrap",
         reason="this handler logs its inputs only once its stream has started",
     )
-    original(self, *args, **kwargs)
 
 
 def _check_and_log(
