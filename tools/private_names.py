@@ -1,4 +1,5 @@
-"""Fails if the source names something private of vLLM's outside of `upstream/`.
+"""Fails if the source names something private of vLLM's outside of `upstream/`, or
+patches anything without the hijack registry.
 
 A private name is ours if its module both defines and uses it. So this also finds an
 override of a private method, and a private attribute that a class inherits.
@@ -8,6 +9,7 @@ import ast
 import re
 import sys
 from collections.abc import Iterator
+from itertools import zip_longest
 from pathlib import Path
 
 PACKAGE = Path(__file__).parents[1] / "vllm_plugin_zero"
@@ -66,14 +68,79 @@ def _mentions(node: ast.AST) -> Iterator[tuple[str, str]]:
                     yield value.value.rpartition(".")[2], "foreign"
 
 
+def bare_patches(code: str) -> Iterator[tuple[int, str]]:
+    """Writes to an imported module or class, and of a function to another object.
+
+    Writing data to an object, such as a field of a request, is no patch.
+    """
+    nodes = list(ast.walk(ast.parse(code)))
+    functions = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
+    imported = {
+        alias.asname or alias.name.split(".")[0]
+        for node in nodes
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+        if not (getattr(node, "module", None) or alias.name).startswith(PACKAGE.name)
+    }
+    for node in nodes:
+        for target, value in _writes(node):
+            root = "(" not in target and target.partition(".")[0]
+            own = re.fullmatch(r"self\.\w+", target)
+            if root in imported or (not own and _is_function(value, functions)):
+                yield getattr(node, "lineno", 0), target
+
+
+def _writes(node: ast.AST) -> Iterator[tuple[str, ast.expr | None]]:
+    """The attributes and modules that a statement writes, each with its value."""
+    match node:
+        case ast.Assign(targets, value):
+            for target in targets:
+                yield from _assignments(target, value)
+        case ast.AnnAssign(target, value=ast.expr() as value):
+            yield from _assignments(target, value)
+        case ast.Call(ast.Name("setattr"), [owner, _, value]):
+            yield f"{ast.unparse(owner)}.attribute", value
+        case ast.Call(ast.Attribute(owner, "setdefault" | "update" | "pop")):
+            if ast.unparse(owner) == "sys.modules":
+                yield "sys.modules", None
+
+
+def _assignments(
+    target: ast.expr, value: ast.expr | None
+) -> Iterator[tuple[str, ast.expr | None]]:
+    match target:
+        case ast.Tuple(parts):
+            values = value.elts if isinstance(value, ast.Tuple) else ()
+            for part, its in zip_longest(parts, values[: len(parts)]):
+                yield from _assignments(part, its)
+        case ast.Attribute():
+            yield ast.unparse(target), value
+        case ast.Subscript(owner) if ast.unparse(owner) == "sys.modules":
+            yield "sys.modules", value
+
+
+def _is_function(value: ast.expr | None, functions: set[str]) -> bool:
+    match value:
+        case ast.Name(name) | ast.Attribute(ast.Name("self"), name):
+            return name in functions
+        case ast.Lambda() | ast.Call(ast.Name("partial")):
+            return True
+    return False
+
+
 def main() -> int:
-    problems = [
-        f"{path.relative_to(PACKAGE.parent)}:{line}: {name} belongs in upstream/"
-        for path in sorted(PACKAGE.rglob("*.py"))
-        if PACKAGE / "upstream" not in path.parents
-        for line, name in sorted(foreign_names(path.read_text("utf-8")))
-    ]
-    print("\n".join(problems) or "vLLM's private names are all in upstream/.")
+    problems = []
+    for path in sorted(PACKAGE.rglob("*.py")):
+        for check, exempt, advice in (
+            (foreign_names, "upstream", "belongs in upstream/"),
+            (bare_patches, "hijack", "must be patched through the hijack registry"),
+        ):
+            if PACKAGE / exempt not in path.parents:
+                problems += [
+                    f"{path.relative_to(PACKAGE.parent)}:{line}: {name} {advice}"
+                    for line, name in sorted(check(path.read_text("utf-8")))
+                ]
+    print("\n".join(problems) or "No stray private name of vLLM's, and no bare patch.")
     return bool(problems)
 
 

@@ -1,4 +1,8 @@
+import gc
 import inspect
+import sys
+import weakref
+from importlib import import_module
 from types import ModuleType
 
 import pytest
@@ -10,6 +14,7 @@ from vllm_plugin_zero.hijack import (
     list_hijacks,
     undo_hijack,
 )
+from vllm_plugin_zero.hijack.registry import MODULES
 
 
 class Base:
@@ -37,6 +42,7 @@ def shout(original, self, name):
 
 @pytest.fixture(autouse=True)
 def leaves_no_trace():
+    gc.collect()  # The patches of an earlier engine's objects end with them.
     before, namespaces = list_hijacks(), (dict(vars(Base)), dict(vars(Child)))
     yield
     for hijack in list_hijacks()[len(before) :]:
@@ -82,6 +88,35 @@ def test_modules_and_objects():
     undo_hijack(instance, "greet")
     assert module.function is function
     assert not vars(instance)
+
+
+def test_a_method_that_an_object_only_forwards():
+    class Forwarding:
+        def __getattr__(self, name):
+            return getattr(Base(), name)
+
+    outer = Forwarding()
+    with hijacked(outer, "greet", lambda f, name: f(name * 2), mode="wrap", reason="x"):
+        assert outer.greet("a") == "hello aa"
+    assert outer.greet("a") == "hello a"
+
+
+def test_a_wrapped_method_does_not_keep_its_object_alive():
+    instance, before = Base(), list_hijacks()
+    apply_hijack(instance, "greet", lambda f, name: f(name), mode="wrap", reason="test")
+    gc.collect()
+    assert list_hijacks()[-1].target is instance
+    instance = weakref.ref(instance)
+    gc.collect()
+    assert (instance(), list_hijacks()) == (None, before)
+
+
+def test_a_stub_of_a_module():
+    stub = ModuleType("stub")
+    with hijacked(MODULES, "not_installed", stub, mode="add", reason="test"):
+        assert import_module("not_installed") is stub
+        assert str(list_hijacks()[-1]) == "sys.modules.not_installed (add): test"
+    assert "not_installed" not in sys.modules
 
 
 def test_applying_twice_changes_nothing():

@@ -2,10 +2,13 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from types import ModuleType
 from typing import Any, Literal, get_args
+from weakref import WeakValueDictionary
 
 Mode = Literal["add", "replace", "wrap"]
 _ABSENT: Any = object()
@@ -31,7 +34,13 @@ class Hijack:
         return f"{_label(self.target, self.name)} ({self.mode}): {self.reason}"
 
 
-_applied: dict[tuple[int, str], Hijack] = {}
+# A wrapper of an object's method owns its record, so that the object can still be
+# freed: it may be a model. `_kept` owns the other records.
+_applied: WeakValueDictionary[tuple[int, str], Hijack] = WeakValueDictionary()
+_kept: set[Hijack] = set()
+# The target for adding a stub of a module: its attributes are `sys.modules`' entries.
+MODULES = type("sys.modules", (), {})()
+MODULES.__dict__ = sys.modules
 
 
 def apply_hijack(
@@ -53,7 +62,9 @@ def apply_hijack(
             return earlier
         raise HijackError(f"cannot patch one name twice; already patched: {earlier}")
 
-    present = inspect.getattr_static(target, name, _ABSENT)
+    # An object's method comes bound; a class's must stay a plain function.
+    look_up: Any = inspect.getattr_static if isinstance(target, type) else getattr
+    present = look_up(target, name, _ABSENT)
     if mode == "add":
         if present is not _ABSENT:
             raise HijackError(f"cannot add {label}: it exists already")
@@ -63,13 +74,15 @@ def apply_hijack(
     elif isinstance(target, type) and isinstance(present, staticmethod | classmethod):
         value = type(present)(_fit(label, present.__func__, _unbound(patch), mode))
     else:
-        # An object's method comes bound; a class's must stay a plain function.
-        original = present if isinstance(target, type) else getattr(target, name)
-        value = _fit(label, original, patch, mode)
+        value = _fit(label, present, patch, mode)
 
     hijack = Hijack(target, name, mode, reason, patch, vars(target).get(name, _ABSENT))
     setattr(target, name, value)
     _applied[id(target), name] = hijack
+    if mode == "wrap" and not isinstance(target, type | ModuleType):
+        value.hijack = hijack
+    else:
+        _kept.add(hijack)
     return hijack
 
 
@@ -78,6 +91,7 @@ def undo_hijack(target: Any, name: str) -> None:
     hijack = _applied.pop((id(target), name), None)
     if hijack is None:
         raise HijackError(f"cannot undo {_label(target, name)}: it is not patched")
+    _kept.discard(hijack)
     if hijack._displaced is _ABSENT:
         delattr(target, name)
     else:

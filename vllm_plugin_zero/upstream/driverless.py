@@ -2,14 +2,16 @@
 
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
-from unittest.mock import MagicMock, patch
+from unittest.mock import MagicMock  # noqa: TID251 (an inert object, not a patch)
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+from vllm_plugin_zero.hijack.registry import MODULES, apply_hijack, hijacked
 
 _READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__"
 # They link against the driver. vLLM offers a backend only if it can import its kernels.
@@ -22,40 +24,47 @@ _LIBRARIES = (
 
 def do_without_driver(properties: SimpleNamespace) -> None:
     """For the rest of this process, with `properties` for the card's."""
-    for name in _LIBRARIES:
-        sys.modules.setdefault(f"vllm.{name}", ModuleType(name))
-    # vLLM would log that this optional package fails to import.
-    sys.modules["nixl_ep"] = None  # type: ignore[assignment]
+    reason = "it needs a driver"
+    stubs = {f"vllm.{name}": ModuleType(name) for name in _LIBRARIES}
+    # With None, vLLM takes that optional package as absent, and logs no failed import.
+    for name, stub in (stubs | {"nixl_ep": None}).items():
+        if name not in sys.modules:
+            apply_hijack(MODULES, name, stub, mode="add", reason=reason)
     os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # Or vLLM would ask NVIDIA's server.
-    answers = {
-        "torch.cuda.get_device_properties": properties,
-        "torch.cuda.get_device_capability": (properties.major, properties.minor),
-        "torch.cuda.get_device_name": properties.name,
-        "torch.cuda.current_device": "meta",
-        "torch.accelerator.current_device_index": "meta",
-        "torch.cuda.current_stream": MagicMock(),
-    }
-    for name, answer in answers.items():
-        patch(name, lambda *args, answer=answer, **kwargs: answer).start()
-    for name in ("torch.cuda.Stream", "torch.cuda.Event", "torch.Event"):
-        patch(name, type("Idle", (), {"__init__": lambda *args, **kwargs: None})).start()
-    _offer_any_kernel()
+    capability = properties.major, properties.minor
+    for module, name, patch in (
+        (torch.cuda, "get_device_properties", _returning(properties)),
+        (torch.cuda, "get_device_capability", _returning(capability)),
+        (torch.cuda, "get_device_name", _returning(properties.name)),
+        (torch.cuda, "current_device", _returning("meta")),
+        (torch.accelerator, "current_device_index", _returning("meta")),
+        (torch.cuda, "current_stream", _returning(MagicMock())),
+        (torch.cuda, "Stream", _Idle),
+        (torch.cuda, "Event", _Idle),
+        (torch, "Event", _Idle),
+        (torch.library, "register_fake", _returning(lambda function: function)),
+    ):
+        apply_hijack(module, name, patch, reason=reason)
+    reason = "layers look up their kernels as they are built, and call none"
+    apply_hijack(type(torch.ops._C), "__getattr__", _kernel, mode="wrap", reason=reason)
 
 
-def _offer_any_kernel() -> None:
-    """Layers look up their kernels as they are built, and call none."""
-    patch("torch.library.register_fake", lambda *args, **kwargs: lambda f: f).start()
-    look_up = type(torch.ops._C).__getattr__
+def _returning(answer: object) -> Callable[..., object]:
+    return lambda *args, **kwargs: answer
 
-    def lenient(space: Any, name: str) -> Any:
-        try:
-            return look_up(space, name)
-        except AttributeError:
-            if space.name not in ("_C", "_moe_C", "_flashkda_C") or name.startswith("__"):
-                raise
-            return MagicMock(name=name)
 
-    patch.object(type(torch.ops._C), "__getattr__", lenient).start()
+class _Idle:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        pass
+
+
+def _kernel(original: Callable[..., Any], self: Any, op_name: str) -> Any:
+    try:
+        return original(self, op_name)
+    except AttributeError:
+        if self.name not in ("_C", "_moe_C", "_flashkda_C") or op_name.startswith("__"):
+            raise
+        return MagicMock(name=op_name)
 
 
 class _OnMeta(TorchFunctionMode):
@@ -81,9 +90,14 @@ class _OnMeta(TorchFunctionMode):
 @contextmanager
 def without_memory() -> Iterator[None]:
     """Build on the meta device, and leave none of its tensors in vLLM's caches."""
+    # Imported late, because `do_without_driver` must come first.
+    from vllm.model_executor.layers import rotary_embedding
+    from vllm.v1.worker import workspace
+
+    reason = "a model on the meta device has no memory to share"
     with (
-        patch.dict("vllm.model_executor.layers.rotary_embedding._ROPE_DICT", clear=True),
-        patch("vllm.v1.worker.workspace._manager", MagicMock()),
+        hijacked(rotary_embedding, "_ROPE_DICT", {}, reason=reason),
+        hijacked(workspace, "_manager", MagicMock(), reason=reason),
         torch.device("meta"),
         _OnMeta(),
     ):
@@ -93,6 +107,7 @@ def without_memory() -> Iterator[None]:
 @contextmanager
 def first_rank_alone(tensor_parallel_size: int) -> Iterator[None]:
     """vLLM's process groups as their first member sees them, with no connection."""
+    from vllm.distributed import parallel_state
 
     def group(size: int) -> Any:
         members = MagicMock(**{"size.return_value": size, "rank.return_value": 0})
@@ -107,6 +122,10 @@ def first_rank_alone(tensor_parallel_size: int) -> Iterator[None]:
 
     sizes = dict.fromkeys(["_WORLD", "_TP", "_ETP", "_EP"], tensor_parallel_size)
     sizes |= dict.fromkeys(["_PP", "_DP", "_DCP", "_PCP", "_ENGRAM_DP"], 1)
-    groups = {name: group(size) for name, size in sizes.items()}
-    with patch.multiple("vllm.distributed.parallel_state", create=True, **groups):
+    with ExitStack() as stack:
+        for name, size in sizes.items():
+            reason = "the other ranks do not exist"
+            stack.enter_context(
+                hijacked(parallel_state, name, group(size), reason=reason)
+            )
         yield

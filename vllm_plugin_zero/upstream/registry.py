@@ -1,9 +1,9 @@
 """vLLM's registry of architectures, by what they are for."""
 
-import operator
 import sys
 from abc import ABCMeta
-from unittest.mock import patch
+from collections.abc import Callable
+from typing import Any
 
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -11,18 +11,25 @@ from vllm.model_executor.models import registry
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.worker.gpu.model_states.interface import ModelState
 
+from vllm_plugin_zero.hijack.registry import apply_hijack
+
 _KINDS = AttentionLayerBase, AttentionBackend, ModelState
 
 
 def generating_architectures() -> list[str]:
     """From here on, vLLM inspects each in this process instead of starting another."""
-    patch.object(registry, "_run_in_subprocess", operator.call).start()
+    reason = "a process for each architecture would import vLLM hundreds of times"
+    apply_hijack(registry, "_run_in_subprocess", _run_here, reason=reason)
     tables = (
         registry._TEXT_GENERATION_MODELS,
         registry._MULTIMODAL_MODELS,
         registry._TRANSFORMERS_SUPPORTED_MODELS,
     )
     return sorted({name for table in tables for name in table})
+
+
+def _run_here(fn: Callable[[], Any]) -> Any:
+    return fn()
 
 
 def special_parts(architecture: str) -> list[str]:
