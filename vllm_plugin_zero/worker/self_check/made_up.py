@@ -83,14 +83,14 @@ class MadeUpRequest:
     # If the engine returns them: each token's mask, and each decode step's first experts.
     masks: list[list[int]] = field(default_factory=list)
     experts: list[np.ndarray] = field(default_factory=list)
-    drafts: list[int] = field(default_factory=list)  # For after its last token.
+    drafts: list[int] = field(default_factory=list)  # After its last token.
 
 
 class MadeUpBatch:
     """Each request has KV blocks for `length` tokens, from block 1 on."""
 
-    def __init__(self, runner: BaseRunner, length: int) -> None:
-        self._runner = runner
+    def __init__(self, runner: BaseRunner, length: int, keeps_drafts: bool) -> None:
+        self._runner, self._keeps_drafts = runner, keeps_drafts
         length = min(
             length + runner.vllm_config.num_lookahead_tokens, runner.max_model_len
         )
@@ -110,12 +110,9 @@ class MadeUpBatch:
     @contextmanager
     def admitted(self, requests: Sequence[MadeUpRequest]) -> Iterator[None]:
         """Prefill the requests. Afterwards the runner is as if they had never come."""
-        runner, ids = self._runner, count(1)
+        runner, states, ids = self._runner, self._runner.req_states, count(1)
         used = 1 + len(requests) * sum(self._blocks_by_group)
-        growing, free_slots = (
-            runner.extensible_kv_cache,
-            [*runner.req_states.free_indices],
-        )
+        growing, free_slots = runner.extensible_kv_cache, [*states.free_indices]
         committed = growing and growing.num_committed_blocks
         ensure_kv_cache_blocks(runner, used)
         self._clear_blocks(used)  # vLLM's warm-up may have written them.
@@ -130,11 +127,14 @@ class MadeUpBatch:
         try:
             self._run(prefill_step(runner, new), requests)
             yield
+            for request in requests if self._keeps_drafts else ():
+                row = states.req_id_to_index[request.request_id]
+                request.drafts = states.draft_tokens[row].tolist()
         finally:
-            # Not as finished requests, from which the suffix drafter would learn.
+            # Do not report them as finished, or the suffix drafter would learn from them.
             for request in requests:
                 runner.remove_request(request.request_id)
-            runner.req_states.free_indices[:] = free_slots
+            states.free_indices[:] = free_slots
             self._clear_blocks(used)
             if growing:
                 runner.main_stream.synchronize()
@@ -155,7 +155,7 @@ class MadeUpBatch:
             cache.unflatten(0, (self._runner.kv_cache_config.num_blocks, -1))[1:end] = 0
 
     def _masks(self, requests: Sequence[MadeUpRequest]) -> GrammarOutput | None:
-        """Of the made-up grammars, for a stock step."""
+        """A stock step's masks, for the requests with a made-up grammar."""
         allowed = {
             r.request_id: r.trial.next_token((r.prompt + r.tokens)[-1])
             for r in requests
@@ -180,10 +180,7 @@ class MadeUpBatch:
     def _run(self, step: SchedulerOutput, requests: Sequence[MadeUpRequest]) -> None:
         self._runner.execute_model(step)
         output = self._runner.sample_tokens(self._masks(requests)).get_output()
-        states = self._runner.req_states
         for request in requests:
-            row = states.req_id_to_index[request.request_id]
-            request.drafts = states.draft_tokens[row].tolist()
             index = output.req_ids.index(request.request_id)
             request.tokens += (tokens := output.sampled_token_ids[index])
             if output.sampling_masks is not None:
