@@ -51,7 +51,7 @@ def outlier(first_token):
 
     def changed(stage, state):
         run(stage, state)
-        first_tokens = stage.runner.req_states.all_token_ids.gpu[:, :1]
+        first_tokens = stage.requests.token_ids[:, :1]
         rows = state.batch.token_rows[: len(state.logits)]
         hit = first_tokens[rows] == first_token
         state.raw_logits = state.logits = torch.where(hit, -state.logits, state.logits)
@@ -88,7 +88,7 @@ def one_block():
 
     def first_block_again(stage, *args):
         load(stage, *args)
-        for table in stage.runner.block_tables.input_block_tables:
+        for table in stage.engine.block_tables.input_block_tables:
             table[:, 1] = table[:, 0]
 
     return patch.object(KvBlocks, "load", first_block_again)

@@ -168,11 +168,6 @@ def report_progress(width):
     return torch.randperm(ROWS)[:BATCH], requests(width - 1), progress
 
 
-def replace_drafts(width):
-    drafts, lens = longs(0, 99, BATCH, width), ints(0, width + 1, BATCH)
-    return torch.randperm(ROWS)[:BATCH], drafts, lens, requests(width), ints(0, 9, ROWS)
-
-
 # By module and function.
 KERNELS = {
     (module, make.__name__): make
@@ -184,7 +179,7 @@ KERNELS = {
         "ngram": [measure_ngram],
         "logprobs": [keep_logprobs],
         "logprob_token_ids": [keep_named],
-        "grammar": [mask_logits, report_progress, replace_drafts],
+        "grammar": [mask_logits, report_progress],
     }.items()
     for make in makers
 }

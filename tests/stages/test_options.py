@@ -57,6 +57,6 @@ def test_a_batch_runs_only_the_stages_that_it_asks_for(zero, options, stages):
 
 
 @pytest.mark.parametrize("tokens", [1, 256])
-def test_a_recording_made_ahead_serves_every_mix(stock, tokens):
-    [[first, *_, last]] = supersets(stock.runner, tokens)
+def test_a_recording_made_ahead_serves_every_mix(tokens):
+    [[first, *_, last]] = supersets(False, False, tokens)
     assert (first, last) == (set(), {stage.name for stage in STAGES if stage.optional})

@@ -46,6 +46,9 @@ class ModelInputs(NamedTuple):
     seq_lens: torch.Tensor  # [batch] int32
     query_start_loc: torch.Tensor  # [batch + 1] int32
 
+    def cut(self, size: int, tokens: int) -> "ModelInputs":
+        return ModelInputs(*_cut(self, tokens, tokens, tokens, size, size + 1))
+
 
 class Batch(NamedTuple):
     """Which requests a burst runs.
@@ -78,8 +81,7 @@ class Batch(NamedTuple):
         )
 
     def cut(self, size: int, tokens: int) -> "Batch":
-        lengths = size, size, size, tokens, tokens, tokens, size
-        return Batch(*(tensor[:n] for tensor, n in zip(self, lengths, strict=True)))
+        return Batch(*_cut(self, size, size, size, tokens, tokens, tokens, size))
 
 
 class Results(NamedTuple):
@@ -119,3 +121,7 @@ class Logits(NamedTuple):
     @classmethod
     def of(cls, logits: torch.Tensor) -> "Logits":
         return cls(logits, logits.stride(0), logits.shape[1])
+
+
+def _cut(tensors: tuple[torch.Tensor, ...], *lengths: int) -> list[torch.Tensor]:
+    return [tensor[:length] for tensor, length in zip(tensors, lengths, strict=True)]

@@ -40,7 +40,7 @@ class Query:
     top_p: float = 1.0
     seed: int = 0
     min_tokens: int = 0
-    options: frozenset[str] = frozenset()  # The optional stages that it asks for.
+    options: frozenset[str] = frozenset()  # The optional stages that the request needs.
     params: Any = None  # vLLM's `SamplingParams`, for the stages.
 
 

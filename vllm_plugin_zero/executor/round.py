@@ -11,8 +11,8 @@ from vllm_plugin_zero.executor.state_machine import SpecStepKind
 class Round:
     """A round has two halves: up to the logits, and from there on.
 
-    The first does not depend on sampling options, so one recording of it serves them
-    all. And the host can guide the second while the device runs the first.
+    The first half does not depend on sampling options, so one recording serves all
+    options. And the host can prepare the second half while the device runs the first.
     """
 
     def __init__(
@@ -33,8 +33,9 @@ class Round:
     def score(self, shape: RoundShape) -> RoundState:
         context = copy(self.workspace.context)
         context.follow_prefill()
-        batch = self.workspace.batch.cut(shape.batch_size, shape.tokens)
-        state = RoundState(shape, context, batch)
+        size = shape.batch_size, shape.tokens
+        batch, inputs = self.workspace.batch.cut(*size), self.workspace.inputs.cut(*size)
+        state = RoundState(shape, context, batch, inputs)
         _step(state, context.next_kind(self._num_proposals(shape)), self._scoring)
         return state
 

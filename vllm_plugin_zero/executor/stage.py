@@ -40,7 +40,8 @@ class RoundState:
 
     shape: RoundShape
     context: ZeroOverheadSpecContext
-    batch: Batch  # Cut to the shape.
+    batch: Batch  # Cut to the shape, as are the inputs.
+    inputs: ModelInputs
     kinds: tuple[SpecStepKind, ...] = ()
     model_inputs: dict[str, torch.Tensor | None] = field(init=False)
     # The target's pass, which a drafter may build on.
@@ -50,7 +51,7 @@ class RoundState:
     # [tokens, vocabulary]. They are one tensor until `editable_logits` is called.
     raw_logits: torch.Tensor = field(init=False)
     logits: torch.Tensor = field(init=False)
-    # [tokens]: a logit minus this is the logprob to report.
+    # [tokens, 2]: a logit minus both of these is the logprob to report.
     log_normalisers: torch.Tensor = field(init=False)
 
     def editable_logits(self) -> torch.Tensor:
@@ -78,8 +79,7 @@ class Stage:
     kinds: ClassVar[tuple[SpecStepKind, ...]] = (SpecStepKind.SCORE_DECODE,)
     # Whether it is left out of a round in which no request asks for it.
     optional: ClassVar[bool] = False
-    # [batch, ...]: copied to the host after each burst in which a request asked. All
-    # ask for a stage that is not optional.
+    # [batch, ...]: copied to the host after each burst that included the stage.
     output: torch.Tensor | None = None
 
     def plan(self, shape: RoundShape) -> None:
@@ -89,14 +89,14 @@ class Stage:
         """Gather what stays the same for all rounds of a burst."""
 
     def run(self, state: RoundState) -> None:
-        raise NotImplementedError
+        """Launch the stage's kernels, if it has any."""
 
     def collect(
         self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
     ) -> None:
-        """Add to a burst in which a request asked. `output` is about to be reused.
+        """Add to the result of a burst that included the stage, in the round's order.
 
-        Stages collect in the order of the round, and may build on earlier stages' work.
+        The next burst reuses `output`, so keep no view of it.
         """
 
     def shutdown(self) -> None:

@@ -1,26 +1,26 @@
 """The order of a round's stages, and the sets of them that are recorded ahead."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.stage import GuidingStage, Workspace
 from vllm_plugin_zero.stages.core.adapters import Adapters
-from vllm_plugin_zero.stages.core.base import Runner, Trial, VllmStage
+from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.commit import Commit
 from vllm_plugin_zero.stages.core.embeddings import Embeddings
 from vllm_plugin_zero.stages.core.forward import Forward
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.core.mrope import MRope
+from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.core.prepare import Prepare
 from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
 from vllm_plugin_zero.stages.core.sample import Sample
 from vllm_plugin_zero.stages.core.seeded import Seeded
-from vllm_plugin_zero.stages.drafters.base import Drafter
 from vllm_plugin_zero.stages.families import family_stages
 from vllm_plugin_zero.stages.grammar.stage import Grammar
 from vllm_plugin_zero.stages.options.bad_words import BadWords
@@ -34,6 +34,9 @@ from vllm_plugin_zero.stages.options.temperature import Temperature
 from vllm_plugin_zero.stages.options.thinking_budget import ThinkingBudget
 from vllm_plugin_zero.stages.options.truncation import Truncation
 from vllm_plugin_zero.stages.reasoning import Reasoning
+
+if TYPE_CHECKING:  # The scheduler imports this module, and needs no speculator.
+    from vllm_plugin_zero.stages.drafters.base import Drafter
 
 Stages = Sequence[type[VllmStage]]
 
@@ -57,47 +60,42 @@ FINISHING: Stages = (
 STAGES: Stages = (*SCORING, *FINISHING)
 
 
-def _names(stages: Collection[type[VllmStage]]) -> frozenset[str]:
+def _names(*stages: type[VllmStage]) -> frozenset[str]:
     return frozenset(stage.name for stage in stages)
 
 
+_NONE, _ALL = _names(), _names(*(stage for stage in STAGES if stage.optional))
 # Greedy, and what most models' generation configs ask for.
-COMMON_OPTIONS = _names([]), _names([Temperature, Truncation])
-_ALL = _names([stage for stage in STAGES if stage.optional])
-# Up to this many tokens, vLLM's top-k and top-p take several launches, which a small
-# batch would notice even when idle. So such batches get variants without them.
+COMMON_OPTIONS = _NONE, _names(Temperature, Truncation)
+# Up to this many tokens, vLLM's top-k and top-p take several launches even if no request
+# uses them. So small batches get further recordings, with fewer stages.
 _FEW_TOKENS = 64
+_FOR_FEW_TOKENS = (
+    _ALL - _names(Truncation, MinP, LogprobTokenIds, ThinkingBudget),
+    _names(Penalties, Temperature, Truncation, Logprobs),
+)
 
 
-def supersets(runner: Runner, tokens: int) -> list[list[frozenset[str]]]:
-    """For a device that records only at start-up. A batch takes the first that fits.
+def supersets(lora: bool, draft_head: bool, tokens: int) -> list[list[frozenset[str]]]:
+    """The sets of options for a device that records only at start-up.
 
-    Those in one list share their forward pass.
+    A batch takes the first set that covers it. The sets in a list share a forward pass.
     """
-    passes = [_names([]), _names([Adapters])][: 1 + bool(runner.lora_config)]
-    seconds = _sampling_sets(tokens) + [_ALL | _names([Seeded])] * Seeded.applies(runner)
+    passes = [_NONE, _names(Adapters)] if lora else [_NONE]
+    seconds = [_NONE, *(_FOR_FEW_TOKENS if tokens <= _FEW_TOKENS else ()), _ALL]
+    if draft_head:
+        seconds.append(_ALL | _names(Seeded))
     return [[first | second for second in seconds] for first in passes]
-
-
-def _sampling_sets(tokens: int) -> list[frozenset[str]]:
-    if tokens > _FEW_TOKENS:
-        return [_names([]), _ALL]
-    return [
-        _names([]),
-        _ALL - _names([Truncation, MinP, LogprobTokenIds, ThinkingBudget]),
-        _names([Penalties, Temperature, Truncation, Logprobs]),
-        _ALL,
-    ]
 
 
 class Pipeline:
     """One engine's stages."""
 
     def __init__(
-        self, runner: Runner, workspace: Workspace, drafter: Drafter | None
+        self, engine: EngineParts, workspace: Workspace, drafter: "Drafter | None"
     ) -> None:
         scoring, finishing = (
-            [stage(runner, workspace) for stage in half if stage.applies(runner)]
+            [stage(engine, workspace) for stage in half if stage.applies(engine)]
             for half in (SCORING, FINISHING)
         )
         self._stages = {stage.name: stage for stage in (*scoring, *finishing)}
@@ -111,7 +109,7 @@ class Pipeline:
     def options(self, request: NewRequestData) -> frozenset[str]:
         """The stages that a request asks for."""
         names = [name for name, stage in self._stages.items() if stage.asked_by(request)]
-        for name in names:  # Grows by what each one needs.
+        for name in names:  # The list grows by the stages that each stage needs.
             names += self._stages[name].needs
         return frozenset(names)
 

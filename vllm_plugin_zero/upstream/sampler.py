@@ -1,7 +1,7 @@
 """The parts of vLLM's sampler that rounds share with stock steps."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 from vllm.v1.sample.ops import topk_topp_triton
@@ -22,20 +22,13 @@ def draft_temperature(sampler: Sampler) -> UvaBackedTensor:
     return getattr(states, "draft_temperature", states.temperature)
 
 
-def verification_options(
-    rejection_sampler: Any, fixed: Callable[[UvaBackedTensor], torch.Tensor]
-) -> dict[str, Any]:
-    """The engine's settings for `rejection_sample`. `fixed` pins a value's address."""
-    sampler = rejection_sampler.sampler
-    options = {
-        "use_fp64": sampler.use_fp64_gumbel,
-        "use_block_verification": rejection_sampler.use_block_verification,
-    }
-    if (
-        drafting := draft_temperature(sampler)
-    ) is not sampler.sampling_states.temperature:
-        options["draft_temperature"] = fixed(drafting)
-    return options
+def draft_temperature_option(
+    sampler: Sampler, fixed: Callable[[UvaBackedTensor], torch.Tensor]
+) -> dict[str, torch.Tensor]:
+    """An argument of `rejection_sample` from 0.36 on. `fixed` pins a value's address."""
+    if (drafting := draft_temperature(sampler)) is sampler.sampling_states.temperature:
+        return {}
+    return {"draft_temperature": fixed(drafting)}
 
 
 def top_k_scratch() -> list[torch.Tensor]:

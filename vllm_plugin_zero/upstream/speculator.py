@@ -86,7 +86,8 @@ def load_module_inputs(
     scored: InputBatch,
     num_sampled: torch.Tensor,
     num_rejected: torch.Tensor,
-    states: Any,
+    last_sampled: torch.Tensor,
+    next_prefill_tokens: torch.Tensor,
 ) -> None:
     speculator._prepare_inputs(
         hidden,
@@ -95,8 +96,8 @@ def load_module_inputs(
         scored.num_tokens // scored.num_reqs,
         num_sampled,
         num_rejected,
-        states.last_sampled_tokens,
-        states.next_prefill_tokens,
+        last_sampled,
+        next_prefill_tokens,
     )
 
 

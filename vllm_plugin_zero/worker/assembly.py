@@ -1,12 +1,11 @@
 """Builds the executor for a runner's loaded model, or says why there can be none."""
 
 import math
-from collections.abc import Callable
 from functools import partial
 
 from vllm.config import VllmConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
-from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.lora_utils import create_lora_capture_hook
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
@@ -19,21 +18,24 @@ from vllm_plugin_zero.executor import (
 )
 from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Results
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.executor.recordings import Recordings
+from vllm_plugin_zero.executor.recordings import Recordings, Supersets
 from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.core.attention import decoding_builder, each_group
+from vllm_plugin_zero.stages.core.parts import EngineParts, Lora
+from vllm_plugin_zero.stages.drafters.base import DrafterParts
 from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
+from vllm_plugin_zero.upstream.runner import BaseRunner
 
 
-def loaded_model_blocker(runner: GPUModelRunner) -> str | None:
+def loaded_model_blocker(runner: BaseRunner) -> str | None:
     if type(runner.sampler) is not Sampler:
         return f"model with its own step logic ({type(runner.sampler).__name__})"
     state, attention = type(runner.model_state), loaded_attention(runner)
     return model_blocker(runner.vllm_config, runner.get_model(), state, attention)
 
 
-def loaded_attention(runner: GPUModelRunner) -> list[Attention]:
+def loaded_attention(runner: BaseRunner) -> list[Attention]:
     groups = [*runner.attn_groups, *getattr(runner.speculator, "attn_groups", ())]
     return [
         Attention(
@@ -46,17 +48,19 @@ def loaded_attention(runner: GPUModelRunner) -> list[Attention]:
 
 
 def make_executor(
-    runner: GPUModelRunner, device: Device
+    runner: BaseRunner, device: Device
 ) -> tuple[Pipeline, ZeroOverheadExecutor]:
     config = runner.vllm_config
     switches = engine_switches(config)
     sizes = recorded_sizes(config, device.records_on_demand)
     largest = max(map(max, sizes.values()))
-    workspace = _workspace(runner, device, largest, switches.max_rounds)
+    engine = _engine_parts(runner)
+    width = engine.most_drafts + 1
+    workspace = _workspace(runner, device, largest, width, switches.max_rounds)
     drafter = None
     if name := drafter_class(config):
-        drafter = resolve_obj_by_qualname(name)(runner, workspace)
-    pipeline = Pipeline(runner, workspace, drafter)
+        drafter = resolve_obj_by_qualname(name)(engine, workspace, _drafter_parts(runner))
+    pipeline = Pipeline(engine, workspace, drafter)
     recorded = not config.model_config.enforce_eager
     recordings = Recordings(
         pipeline.round, sizes, option_sets(runner), COMMON_OPTIONS, recorded
@@ -68,24 +72,66 @@ def make_executor(
     )
 
 
-def option_sets(runner: GPUModelRunner) -> Callable[[int], list[list[frozenset[str]]]]:
+def option_sets(runner: BaseRunner) -> Supersets:
     """From a round's tokens to the sets of optional stages that are recorded ahead."""
-    return partial(supersets, runner)
+    return partial(supersets, bool(runner.lora_config), bool(runner.draft_head))
 
 
 def guided_burst_seconds(config: VllmConfig) -> float:
     """How long a worker lets a burst with a grammar run, whatever was planned."""
-    # Ranks would end at different rounds, and a hybrid model's states are cached by
-    # the planned position.
+    # These bursts must not end early: ranks would stop at different rounds, and vLLM
+    # caches a hybrid model's state under the position that was planned.
     if config.parallel_config.world_size > 1 or config.model_config.is_hybrid:
         return math.inf
     return engine_switches(config).burst_ms / 1e3 or math.inf
 
 
+def _engine_parts(runner: BaseRunner) -> EngineParts:
+    verifier = runner.rejection_sampler
+    return EngineParts(
+        config=runner.vllm_config,
+        vocab_size=runner.vocab_size,
+        most_drafts=runner.num_speculative_steps,
+        model=runner.model,
+        model_state=runner.model_state,
+        takes_embeddings=runner.uses_inputs_embeds,
+        returns_aux_hidden=runner.use_aux_hidden_state_outputs,
+        masked_token_ids=runner.masked_token_ids,
+        lora=_lora(runner) if runner.lora_config else None,
+        routed_experts=runner.routed_experts if runner.aux_output_connector else None,
+        input_buffers=runner.input_buffers,
+        block_tables=runner.block_tables,
+        attn_groups=runner.attn_groups,
+        kv_cache_config=runner.kv_cache_config,
+        sampler=runner.sampler,
+        block_verification=verifier is not None and verifier.use_block_verification,
+        draft_logits=runner.speculator.draft_logits if runner.speculator else None,
+        has_draft_head=runner.draft_head is not None,
+    )
+
+
+def _lora(runner: BaseRunner) -> Lora:
+    config = runner.lora_config
+    return Lora(
+        state=runner.lora_state,
+        manager=runner.lora_manager,
+        activate=runner.activate_adapters,
+        dummies=partial(runner.maybe_setup_dummy_loras, config, remove_lora=False),
+        activate_dummies=create_lora_capture_hook(config, runner),
+    )
+
+
+def _drafter_parts(runner: BaseRunner) -> DrafterParts:
+    prefill = runner.req_states.next_prefill_tokens
+    return DrafterParts(
+        runner.speculator, runner.draft_context, runner.draft_head, prefill
+    )
+
+
 def _workspace(
-    runner: GPUModelRunner, device: Device, batch_size: int, rounds: int
+    runner: BaseRunner, device: Device, batch_size: int, width: int, rounds: int
 ) -> Workspace:
-    states, width = runner.req_states, runner.num_speculative_steps + 1
+    states = runner.req_states
     token_counts = runner.sampler.penalties_state.output_bin_counts
     return Workspace(
         device=device,

@@ -19,16 +19,6 @@ def report_progress(
     _report_progress[len(rows)](rows, requests, progress)
 
 
-def replace_drafts(
-    rows: torch.Tensor,
-    drafts: torch.Tensor,
-    lens: torch.Tensor,
-    requests: RequestTensors,
-    proposal_lens: torch.Tensor,
-) -> None:
-    _replace_drafts[len(rows)](rows, drafts, lens, requests, proposal_lens)
-
-
 @kernel
 def _mask_logits(
     start: int, stop: int, logits: Logits, mask_rows: Pointer, masks: Pointer, words: int
@@ -56,21 +46,3 @@ def _report_progress(
             report[1 + RECENT - back] = end[-back]
         for j in range(drafts):
             report[1 + RECENT + j] = requests.draft_tokens[row * drafts + j]
-
-
-@kernel
-def _replace_drafts(
-    start: int,
-    stop: int,
-    rows: Pointer,
-    drafts: Pointer,
-    lens: Pointer,
-    requests: RequestTensors,
-    proposal_lens: Pointer,
-) -> None:
-    most = requests.num_drafts
-    for i in range(start, stop):
-        for j in range(lens[i]):
-            requests.draft_tokens[rows[i] * most + j] = drafts[i * most + j]
-        if lens[i] > 0:
-            proposal_lens[rows[i]] = lens[i]

@@ -4,9 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin_zero.executor.buffers import (
-    RequestTensors,
-)
+from vllm_plugin_zero.executor.buffers import RequestTensors
 
 
 def publish(

@@ -4,10 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from vllm_plugin_zero.executor.buffers import (
-    Logits,
-    RequestTensors,
-)
+from vllm_plugin_zero.executor.buffers import Logits, RequestTensors
 from vllm_plugin_zero.stages.grammar.stage import RECENT
 
 _RECENT = tl.constexpr(RECENT)
@@ -25,19 +22,6 @@ def report_progress(
 ) -> None:
     block = triton.next_power_of_2(requests.num_drafts)
     _report_progress[(len(rows),)](rows, requests, progress, block, num_warps=1)
-
-
-def replace_drafts(
-    rows: torch.Tensor,
-    drafts: torch.Tensor,
-    lens: torch.Tensor,
-    requests: RequestTensors,
-    proposal_lens: torch.Tensor,
-) -> None:
-    block = triton.next_power_of_2(requests.num_drafts)
-    _replace_drafts[(len(rows),)](
-        rows, drafts, lens, requests, proposal_lens, block, num_warps=1
-    )
 
 
 @triton.jit
@@ -76,19 +60,3 @@ def _report_progress(
         j = tl.arange(0, BLOCK)
         proposed = tl.load(requests.draft_tokens + row * drafts + j, mask=j < drafts)
         tl.store(report + 1 + _RECENT + j, proposed, mask=j < drafts)
-
-
-@triton.jit
-def _replace_drafts(
-    rows: tl.tensor,
-    drafts: tl.tensor,
-    lens: tl.tensor,
-    requests: RequestTensors,
-    proposal_lens: tl.tensor,
-    BLOCK: tl.constexpr,
-) -> None:
-    i, j, most = tl.program_id(0), tl.arange(0, BLOCK), requests.num_drafts
-    row, count = tl.load(rows + i), tl.load(lens + i)
-    tokens = tl.load(drafts + i * most + j, mask=j < count)
-    tl.store(requests.draft_tokens + row * most + j, tokens, mask=j < count)
-    tl.store(proposal_lens + row, count, mask=count > 0)

@@ -5,12 +5,7 @@ import triton
 import triton.language as tl
 
 from vllm_plugin_zero.executor import buffers
-from vllm_plugin_zero.executor.buffers import (
-    Batch,
-    Logits,
-    Results,
-    Verdict,
-)
+from vllm_plugin_zero.executor.buffers import Batch, Logits, Results, Verdict
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.stages.options.logprob_token_ids import NamedTokens
 

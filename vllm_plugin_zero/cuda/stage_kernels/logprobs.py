@@ -8,13 +8,7 @@ import triton.language as tl
 from vllm import envs
 from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
 
-from vllm_plugin_zero.executor.buffers import (
-    COUNT,
-    Batch,
-    Logits,
-    Results,
-    Verdict,
-)
+from vllm_plugin_zero.executor.buffers import COUNT, Batch, Logits, Results, Verdict
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.stages.options import logprobs
 

@@ -3,12 +3,7 @@
 import triton
 import triton.language as tl
 
-from vllm_plugin_zero.executor.buffers import (
-    Batch,
-    Limits,
-    ModelInputs,
-    RequestTensors,
-)
+from vllm_plugin_zero.executor.buffers import Batch, Limits, ModelInputs, RequestTensors
 from vllm_plugin_zero.executor.shapes import RoundShape
 
 

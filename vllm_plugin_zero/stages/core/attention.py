@@ -12,11 +12,12 @@ from vllm.v1.worker.gpu.cudagraph_utils import AttentionState, prepare_inputs_to
 from vllm.v1.worker.gpu.input_batch import InputBuffers
 from vllm.v1.worker.utils import AttentionGroup
 
-from vllm_plugin_zero.stages.core.base import Runner
 from vllm_plugin_zero.stages.core.lineage import step_class
+from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.upstream.attention import rebuild_mla_decode
 
-# vLLM promises a builder's own refresh for one token a row. These hold for any number.
+# Builders whose `update_draft_decode_metadata` works for any number of tokens a row,
+# although vLLM promises it only for one.
 REFRESHED = (
     "CpuMetadataBuilder",
     "FlashAttentionMetadataBuilder",
@@ -34,8 +35,8 @@ VIEWS = (
 )
 # Builders that plan their tiles on the device, from the lengths.
 REPLANNED = "FlashAttnMLAMetadataBuilder", "FlashMLAMetadataBuilder"
-# Builders whose whole `build` is recorded: for decoding, it reads only the batch's shape
-# on the host. Their own refresh, if any, is for a drafter's later passes.
+# Builders whose whole `build` is recorded, since for decoding it reads only the batch's
+# shape on the host. Their `update_draft_decode_metadata` serves only a drafter's passes.
 REBUILT = (
     "DeepseekV32IndexerMetadataBuilder",
     "KimiK3IndexerMetadataBuilder",
@@ -49,15 +50,15 @@ def each_group(groups: list[list[AttentionGroup]]) -> Iterator[AttentionGroup]:
 
 
 def decoding_builder(group: AttentionGroup) -> AttentionMetadataBuilder:
-    """Models with images have a second one for those, which decoding never uses."""
+    """A model with images may have a second builder, which decoding never uses."""
     builder = group.get_metadata_builder()
     return getattr(builder, "causal_builder", builder)
 
 
 def only_decodes(state: AttentionState) -> AttentionState:
-    """Some backends take several tokens for a prefill, which they plan on the host."""
+    """Refuse a backend that treats a row of drafts as a prefill, planned on the host."""
     for metadata in state.attn_metadata.values():
-        # One that only counts prefills, and plans nothing for them, does no harm.
+        # Metadata that counts prefills but plans nothing for them does no harm.
         if getattr(metadata, "num_prefills", 0) and getattr(metadata, "prefill", True):
             raise RuntimeError(f"{type(metadata).__name__} takes drafts for a prefill")
     return state
@@ -84,7 +85,7 @@ def _copied(metadata: Any) -> Any:
 
 
 def update_metadata(
-    runner: Runner,
+    engine: EngineParts,
     buffers: InputBuffers,
     groups: list[list[AttentionGroup]],
     state: AttentionState,
@@ -96,10 +97,10 @@ def update_metadata(
         builder, layer = decoding_builder(group), group.layer_names[0]
         name = step_class(type(builder)).__name__
         if name in REBUILT:
-            table = runner.block_tables.input_block_tables[group.kv_cache_group_id]
-            batch = _decoding_batch(
-                buffers, table[:rows], state.slot_mappings[layer], width, runner
-            )
+            table = engine.block_tables.input_block_tables[group.kv_cache_group_id][:rows]
+            longest = engine.config.model_config.max_model_len
+            slots = state.slot_mappings[layer]
+            batch = _decoding_batch(buffers, table, slots, width, longest)
             metadata = group.build_metadata_for_cudagraph_capture(batch)
             state.attn_metadata.update(dict.fromkeys(group.layer_names, metadata))
         elif name in REPLANNED:
@@ -109,21 +110,17 @@ def update_metadata(
 
 
 def _decoding_batch(
-    buffers: InputBuffers,
-    table: torch.Tensor,
-    slots: torch.Tensor,
-    width: int,
-    runner: Runner,
+    buffers: InputBuffers, table: torch.Tensor, slots: torch.Tensor, width: int, most: int
 ) -> CommonAttentionMetadata:
-    """What a builder takes, with host values that hold for every round."""
-    rows, longest = len(table), runner.max_model_len
+    """A builder's input, whose host values hold for every round up to `most` tokens."""
+    rows = len(table)
     starts = torch.arange(rows + 1, dtype=torch.int32, device="cpu") * width
     return CommonAttentionMetadata(
         query_start_loc=buffers.query_start_loc[: rows + 1],
         query_start_loc_cpu=starts,
         seq_lens=buffers.seq_lens[:rows],
-        seq_lens_cpu_upper_bound=starts.new_full((rows,), longest),
-        max_seq_len=longest,
+        seq_lens_cpu_upper_bound=starts.new_full((rows,), most),
+        max_seq_len=most,
         num_reqs=rows,
         num_actual_tokens=rows * width,
         max_query_len=width,
@@ -149,29 +146,29 @@ class StaticAttention:
 
     def __init__(
         self,
-        runner: Runner,
+        engine: EngineParts,
         buffers: InputBuffers,
         groups: list[list[AttentionGroup]],
         slot_mappings: torch.Tensor | None = None,
     ) -> None:
-        self._runner, self._buffers, self._groups = runner, buffers, groups
-        shared = runner.block_tables.slot_mappings
+        self._engine, self._buffers, self._groups = engine, buffers, groups
+        shared = engine.block_tables.slot_mappings
         self._slot_mappings = shared if slot_mappings is None else slot_mappings
         self._states: dict[tuple[int, int], AttentionState] = {}
 
     def plan(self, rows: int, width: int) -> None:
         """Build metadata as for a full CUDA graph. Overwrites the input buffers."""
-        runner = self._runner
+        engine = self._engine
         if (rows, width) in self._states:
             return
         state = prepare_inputs_to_capture(
             rows,
             rows * width,
-            runner.model_state,
+            engine.model_state,
             self._buffers,
-            runner.block_tables,
+            engine.block_tables,
             self._groups,
-            runner.kv_cache_config,
+            engine.kv_cache_config,
             full_cudagraph=True,
             max_query_len=width,
             slot_mappings_buffer=self._slot_mappings,
@@ -184,12 +181,12 @@ class StaticAttention:
         """Follow the input buffers' new contents. A row of -1 writes no KV."""
         rows = len(live_rows)
         state = fresh(self._states[rows, width])
-        self._runner.block_tables.compute_slot_mappings(
+        self._engine.block_tables.compute_slot_mappings(
             live_rows,
             self._buffers.query_start_loc,
             positions,
             rows * width,
             out=self._slot_mappings[:, : rows * width],
         )
-        update_metadata(self._runner, self._buffers, self._groups, state, rows, width)
+        update_metadata(self._engine, self._buffers, self._groups, state, rows, width)
         return state

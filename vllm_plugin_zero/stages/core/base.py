@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 from vllm import SamplingParams
@@ -15,12 +15,8 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import Stage, Workspace
+from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.reasoning import Reasoning
-
-if TYPE_CHECKING:
-    from vllm_plugin_zero.upstream.runner import BaseRunner as Runner
-else:
-    Runner = "BaseRunner"  # The scheduler reads `fields`, and needs no runner.
 
 
 class Trial(NamedTuple):
@@ -41,46 +37,47 @@ class Trial(NamedTuple):
 
 
 class VllmStage(Stage):
-    # The fields of `SamplingParams` that it serves.
+    # The fields of `SamplingParams` that the stage serves.
     fields: ClassVar[tuple[str, ...]] = ()
-    # The model states and metadata builders whose work in a step it does, by the name
-    # of their `step_class`.
+    # The model states and metadata builders whose per-step work the stage does in a
+    # round, by the name of their `step_class`.
     serves: ClassVar[tuple[str, ...]] = ()
     # Optional stages that must run whenever this one does.
     needs: tuple[str, ...] = ()
 
-    def __init__(self, runner: Runner, workspace: Workspace) -> None:
-        self.runner, self.workspace = runner, workspace
-        self.queries = workspace.queries
+    def __init__(self, engine: EngineParts, workspace: Workspace) -> None:
+        self.engine, self.workspace = engine, workspace
+        self.queries, self.requests = workspace.queries, workspace.requests
+        self.kernels = workspace.device.kernels
         self.set_up()
 
     def set_up(self) -> None:
         """Add the stage's tables and buffers."""
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        """Whether this engine has any use for it."""
+    def applies(cls, engine: EngineParts) -> bool:
+        """Whether this engine has any use for the stage."""
         return True
 
     @classmethod
     def model_blocker(cls, model: torch.nn.Module) -> str | None:
-        """Why it cannot serve this model, which may be on the meta device."""
+        """Why the stage cannot serve this model, which may be on the meta device."""
         return None
 
     @classmethod
     def blocker(cls, params: SamplingParams) -> str | None:
-        """Why it cannot serve these values of its fields."""
+        """Why the stage cannot serve these values of its `fields`."""
         return None
 
     def wanted(self, params: SamplingParams) -> bool:
-        """Whether these values of its fields need this optional stage."""
+        """Whether a request with these values needs this optional stage."""
         return False
 
     def asked_by(self, request: NewRequestData) -> bool:
         return self.wanted(request.sampling_params)
 
     def admit(self, request: NewRequestData, reasoning: Reasoning) -> Future[Any] | None:
-        """For a request that asks for the stage. It bursts once the future is done."""
+        """Prepare for a request, which may burst once the future is done."""
         return None
 
     def free(self, request_id: str) -> None:
@@ -95,7 +92,7 @@ class VllmStage(Stage):
         return None
 
     def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
-        """A copy of one of vLLM's per-request values that keeps its address."""
+        """Copy a per-request value of vLLM's to an address that a recording may hold."""
         return self.queries.add_table(moving.dtype, lambda q: moving.np[q.row], fill)
 
 
@@ -107,7 +104,7 @@ class BatchStage(VllmStage):
 
     def plan(self, shape: RoundShape) -> None:
         self._input_batches[shape[:2]] = InputBatch.make_dummy(
-            shape.batch_size, shape.tokens, self.runner.input_buffers
+            shape.batch_size, shape.tokens, self.engine.input_buffers
         )
 
     def input_batch(self, shape: RoundShape, rows: torch.Tensor) -> InputBatch:

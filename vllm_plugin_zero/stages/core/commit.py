@@ -10,18 +10,17 @@ from vllm_plugin_zero.stages.core.base import VllmStage
 
 class Commit(VllmStage):
     name = "commit"
-    # `extra_args` holds stop sequences. A custom logits processor may read it too, and
-    # a request that the processor takes on does not burst.
+    # `extra_args` holds stop sequences. It may also hold a custom logits processor's
+    # arguments, but the worker keeps such a request out of bursts.
     fields = "max_tokens", "stop_token_ids", "ignore_eos", "extra_args"
 
     def run(self, state: RoundState) -> None:
-        workspace = self.workspace
-        workspace.device.kernels(self.name).commit(
+        self.kernels(self.name).commit(
             state.shape,
             state.batch,
             state.verdict,
             state.context.proposal_lens,
-            workspace.requests,
+            self.requests,
             self.queries.limits,
-            workspace.results,
+            self.workspace.results,
         )

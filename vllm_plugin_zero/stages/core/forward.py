@@ -12,19 +12,19 @@ class Forward(VllmStage):
     serves = ("DefaultModelState",)
 
     def run(self, state: RoundState) -> None:
-        runner, inputs, shape = self.runner, self.workspace.inputs, state.shape
+        engine = self.engine
         with set_forward_context(
             state.attention.attn_metadata,
-            runner.vllm_config,
-            num_tokens=shape.tokens,
+            engine.config,
+            num_tokens=state.shape.tokens,
             slot_mapping=state.attention.slot_mappings,
-            is_padding=inputs.is_padding[: shape.tokens],
+            is_padding=state.inputs.is_padding,
         ):
-            output = runner.model(**state.model_inputs)
+            output = engine.model(**state.model_inputs)
         state.hidden, state.aux_hidden = (
-            output if runner.use_aux_hidden_state_outputs else (output, None)
+            output if engine.returns_aux_hidden else (output, None)
         )
-        logits = runner.model_state.compute_sample_logits(state.hidden)
-        if runner.masked_token_ids is not None:
-            logits.index_fill_(-1, runner.masked_token_ids, -torch.inf)
+        logits = engine.model_state.compute_sample_logits(state.hidden)
+        if engine.masked_token_ids is not None:
+            logits.index_fill_(-1, engine.masked_token_ids, -torch.inf)
         state.raw_logits = state.logits = logits

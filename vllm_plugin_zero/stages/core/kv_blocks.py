@@ -21,29 +21,28 @@ class KvBlocks(VllmStage):
     serves = *REFRESHED, *VIEWS, *REPLANNED, *REBUILT
 
     def set_up(self) -> None:
-        runner = self.runner
+        engine = self.engine
         self._attention = StaticAttention(
-            runner, runner.input_buffers, runner.attn_groups
+            engine, engine.input_buffers, engine.attn_groups
         )
 
     def plan(self, shape: RoundShape) -> None:
         self._attention.plan(shape.batch_size, shape.width)
 
     def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
-        tables = self.runner.block_tables
+        tables = self.engine.block_tables
         tables.gather_block_tables(
             self.workspace.batch.members[: len(queries)],
             shape.batch_size,
-            num_computed_tokens=self.workspace.requests.num_computed,
+            num_computed_tokens=self.requests.num_computed,
         )
-        map_block_tables(tables, self.runner.attn_groups, shape.batch_size)
+        map_block_tables(tables, self.engine.attn_groups, shape.batch_size)
 
     def trial(self) -> Trial:
         """A request whose first round fills a block, and whose second starts the next."""
-        skipped = self.runner.cache_config.block_size - 1 - len(Trial().prompt)
+        skipped = self.engine.config.cache_config.block_size - 1 - len(Trial().prompt)
         return Trial({"logprobs": 1}, skipped=max(skipped, 0))
 
     def run(self, state: RoundState) -> None:
-        positions = self.workspace.inputs.positions[: state.shape.tokens]
-        live_rows, width = state.batch.live_rows, state.shape.width
-        state.attention = self._attention.refresh(live_rows, positions, width)
+        live_rows, positions = state.batch.live_rows, state.inputs.positions
+        state.attention = self._attention.refresh(live_rows, positions, state.shape.width)

@@ -1,4 +1,7 @@
-"""Tells one of vLLM's classes by what it does in a step, not by its name."""
+"""Finds the class that defines what a model state or metadata builder does in a step.
+
+A subclass that changes only its set-up bursts like its base.
+"""
 
 # Methods of model states and metadata builders that no step calls.
 _SET_UP = {

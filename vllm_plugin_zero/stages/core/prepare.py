@@ -12,14 +12,12 @@ class Prepare(VllmStage):
     name = "prepare"
 
     def run(self, state: RoundState) -> None:
-        workspace, shape = self.workspace, state.shape
-        inputs = workspace.inputs
-        workspace.device.kernels(self.name).prepare(
-            shape, state.batch, workspace.requests, self.queries.limits, inputs
+        self.kernels(self.name).prepare(
+            state.shape, state.batch, self.requests, self.queries.limits, state.inputs
         )
         state.model_inputs = {
-            "input_ids": inputs.input_ids[: shape.tokens],
-            "positions": inputs.positions[: shape.tokens],
+            "input_ids": state.inputs.input_ids,
+            "positions": state.inputs.positions,
             "inputs_embeds": None,
             "intermediate_tensors": None,
         }

@@ -14,7 +14,8 @@ from vllm.v1.kv_cache_interface import MambaSpec
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.attention import each_group
-from vllm_plugin_zero.stages.core.base import BatchStage, Runner, VllmStage
+from vllm_plugin_zero.stages.core.base import BatchStage, VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 
 class RecurrentState(BatchStage):
@@ -29,46 +30,43 @@ class RecurrentState(BatchStage):
     )
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return runner.model_config.is_hybrid or runner.model_config.is_attention_free
+    def applies(cls, engine: EngineParts) -> bool:
+        model = engine.config.model_config
+        return model.is_hybrid or model.is_attention_free
 
     def set_up(self) -> None:
         super().set_up()
         self._accepted = torch.ones_like(self.workspace.batch.num_rejected)
-        shape = len(self._accepted), self.workspace.requests.num_drafts + 1
+        shape = len(self._accepted), self.engine.most_drafts + 1
         self._groups = [
             (group, self._accepted.new_full(shape, NULL_BLOCK_ID))
-            for group in each_group(self.runner.attn_groups)
+            for group in each_group(self.engine.attn_groups)
             if isinstance(group.kv_cache_spec, MambaSpec)
         ]
 
     def run(self, state: RoundState) -> None:
-        runner, workspace = self.runner, self.workspace
-        live_rows, size = state.batch.live_rows, state.shape.batch_size
+        engine, live_rows = self.engine, state.batch.live_rows
         batch = self.input_batch(state.shape, live_rows)
-        runner.model_state.preprocess_state(
-            batch, None, runner.kv_cache_config, workspace.requests.num_computed
+        engine.model_state.preprocess_state(
+            batch, None, engine.kv_cache_config, self.requests.num_computed
         )
         for group, blocks in self._groups:
-            workspace.device.kernels("recurrent_state").find_states(
+            self.kernels("recurrent_state").find_states(
                 live_rows,
-                workspace.inputs.seq_lens,
-                runner.block_tables.input_block_tables[group.kv_cache_group_id],
+                state.inputs.seq_lens,
+                engine.block_tables.input_block_tables[group.kv_cache_group_id],
                 group.kv_cache_spec.block_size,
-                runner.model_state.num_accepted_tokens_gpu,
+                engine.model_state.num_accepted_tokens_gpu,
                 blocks,
                 self._accepted,
             )
-            self._point(
-                state.attention.attn_metadata[group.layer_names[0]], blocks[:size]
-            )
+            metadata = state.attention.attn_metadata[group.layer_names[0]]
+            self._point(metadata, blocks[: len(live_rows)], state.inputs.query_start_loc)
 
-    def _point(self, metadata: Any, blocks: torch.Tensor) -> None:
-        """The round has this metadata to itself. Each backend has its own names."""
-        size, speculates = len(blocks), blocks.shape[1] > 1
-        starts = self.workspace.inputs.query_start_loc[: size + 1]
-        if speculates:
-            metadata.num_accepted_tokens = self._accepted[:size]
+    def _point(self, metadata: Any, blocks: torch.Tensor, starts: torch.Tensor) -> None:
+        """Edit the round's own copy of the metadata, whose fields vary by backend."""
+        if speculates := self.engine.most_drafts > 0:
+            metadata.num_accepted_tokens = self._accepted[: len(blocks)]
         if hasattr(metadata, "state_indices_tensor_d"):
             metadata.state_indices_tensor_d = blocks
             if speculates:
@@ -82,17 +80,15 @@ class RecurrentState(BatchStage):
 
 
 class KeptState(VllmStage):
-    """Notes which of the K+1 states counts, and saves any at a block's end."""
+    """Notes which of the K+1 states to go on from, and caches one at a block's end."""
 
     name = "kept state"
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return RecurrentState.applies(runner) and runner.num_speculative_steps > 0
+    def applies(cls, engine: EngineParts) -> bool:
+        return RecurrentState.applies(engine) and engine.most_drafts > 0
 
     def run(self, state: RoundState) -> None:
-        self.runner.model_state.postprocess_state(
-            state.batch.live_rows,
-            state.verdict.lens,
-            self.workspace.requests.num_computed,
+        self.engine.model_state.postprocess_state(
+            state.batch.live_rows, state.verdict.lens, self.requests.num_computed
         )

@@ -6,7 +6,7 @@ from vllm.v1.worker.gpu.spec_decode.rejection_sampler_utils import rejection_sam
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
-from vllm_plugin_zero.upstream.sampler import verification_options
+from vllm_plugin_zero.upstream.sampler import draft_temperature_option
 
 
 class Sample(VllmStage):
@@ -15,8 +15,8 @@ class Sample(VllmStage):
 
     def set_up(self) -> None:
         self._ones = torch.ones_like(self.workspace.inputs.seq_lens)
-        if (verifier := self.runner.rejection_sampler) is not None:
-            self._verification = verification_options(verifier, self.fixed)
+        if self.engine.most_drafts:
+            self._temperatures = draft_temperature_option(self.engine.sampler, self.fixed)
 
     def trial(self) -> Trial:
         return Trial()
@@ -32,27 +32,29 @@ class Sample(VllmStage):
             state.batch.token_rows,
             self.queries.temperature,
             self.queries.seeds,
-            self.workspace.inputs.positions[: state.shape.tokens],
+            state.inputs.positions,
             apply_temperature="temperature" not in state.shape.options,
             is_drafting=False,
-            use_fp64=self.runner.sampler.use_fp64_gumbel,
+            use_fp64=self.engine.sampler.use_fp64_gumbel,
         )
         return sampled.view(-1, 1), self._ones[: state.shape.batch_size]
 
     def _verify(self, state: RoundState) -> tuple[torch.Tensor, torch.Tensor]:
-        runner, inputs, batch = self.runner, self.workspace.inputs, state.batch
+        engine, inputs, batch = self.engine, state.inputs, state.batch
         return rejection_sample(
             state.logits,
-            runner.speculator.draft_logits,
+            engine.draft_logits,
             batch.candidates,
-            inputs.query_start_loc[: state.shape.batch_size + 1],
-            inputs.positions[: state.shape.tokens],
+            inputs.query_start_loc,
+            inputs.positions,
             batch.rows,
             batch.token_rows,
             batch.token_steps,
             self.queries.temperature,
             self.queries.seeds,
-            runner.num_speculative_steps,
+            engine.most_drafts,
             skip_masked_vocab_blocks=state.logits is not state.raw_logits,
-            **self._verification,
+            use_fp64=engine.sampler.use_fp64_gumbel,
+            use_block_verification=engine.block_verification,
+            **self._temperatures,
         )

@@ -1,9 +1,9 @@
-"""Which tokens a seed yields depends on the drafts, so they must be vLLM's own."""
+"""A seed's tokens depend on the drafts, so a seeded request needs vLLM's own drafts."""
 
 from vllm.sampling_params import SamplingParams, SamplingType
 
-from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.core.base import Runner, VllmStage
+from vllm_plugin_zero.stages.core.base import VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 
 class Seeded(VllmStage):
@@ -13,11 +13,8 @@ class Seeded(VllmStage):
     name = "seeded"
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return runner.draft_head is not None
+    def applies(cls, engine: EngineParts) -> bool:
+        return engine.has_draft_head
 
     def wanted(self, params: SamplingParams) -> bool:
         return params.sampling_type == SamplingType.RANDOM_SEED
-
-    def run(self, state: RoundState) -> None:
-        pass

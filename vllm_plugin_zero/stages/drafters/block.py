@@ -7,7 +7,6 @@ newest token, followed by a mask token for each draft.
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.dflash.speculator import prepare_dflash_inputs
-from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
@@ -26,25 +25,23 @@ class BlockDrafter(ModelDrafter):
         if (size := shape.batch_size) not in self._attention:
             self._attention[size] = only_decodes(passes.plan_block(self.speculator, size))
 
-    def propose(self, state: RoundState) -> None:
+    def propose(self, state: RoundState, scored: InputBatch) -> None:
         speculator, size = self.speculator, state.shape.batch_size
-        scored = self.input_batch(state.shape, state.batch.rows)
-        hidden = get_drafter_hidden_states(self.runner.model, state.hidden)
-        with self.runner.draft_context():
-            for index in range(len(speculator.draft_kv_cache_group_ids)):
-                self._prepare(state, scored, index)
-            passes.store_context(
-                speculator, scored, hidden, state.aux_hidden, state.batch.num_rejected
-            )
-            attention = fresh(self._attention[size])
-            buffers, groups = speculator.input_buffers, speculator.attn_groups
-            width = speculator.num_query_per_req
-            update_metadata(self.runner, buffers, groups, attention, size, width)
-            passes.run_block_pass(speculator, size, attention)
+        hidden = self.target_hidden(state)
+        for index in range(len(speculator.draft_kv_cache_group_ids)):
+            self._prepare(state, scored, index)
+        passes.store_context(
+            speculator, scored, hidden, state.aux_hidden, state.batch.num_rejected
+        )
+        attention = fresh(self._attention[size])
+        buffers, groups = speculator.input_buffers, speculator.attn_groups
+        width = speculator.num_query_per_req
+        update_metadata(self.engine, buffers, groups, attention, size, width)
+        passes.run_block_pass(speculator, size, attention)
 
     def _prepare(self, state: RoundState, scored: InputBatch, index: int) -> None:
         """The inputs of the pass, and the slots in one of the draft's KV groups."""
-        own, tables = self.speculator, self.runner.block_tables
+        own, tables = self.speculator, self.engine.block_tables
         group_id = own.draft_kv_cache_group_ids[index]
         group, block_size = own.attn_groups[group_id][0], tables.block_sizes[group_id]
         stride = (group.kernel_block_stride or 0) * (group.kernel_block_size or 0)
@@ -63,8 +60,8 @@ class BlockDrafter(ModelDrafter):
             input_batch=scored,
             num_sampled=state.context.accepted_lens,
             num_rejected=state.batch.num_rejected,
-            last_sampled=self.workspace.requests.last_sampled,
-            next_prefill_tokens=self.runner.req_states.next_prefill_tokens,
+            last_sampled=self.requests.last_sampled,
+            next_prefill_tokens=self.parts.next_prefill_tokens,
             input_temperature=self.temperature,
             input_seeds=self.queries.seeds,
             block_table=tables.input_block_tables[group_id],
@@ -83,7 +80,7 @@ class BlockDrafter(ModelDrafter):
         )
         # That kernel cannot skip a request. A finished one is at position 0, and would
         # overwrite its prompt's keys, which other requests may share.
-        self.workspace.device.kernels("drafter").void_finished(
+        self.kernels("drafter").void_finished(
             state.batch.live_rows,
             context_slots,
             state.shape.width,

@@ -1,22 +1,23 @@
 """Drafters that look their proposals up in earlier tokens."""
 
 import torch
+from vllm.v1.worker.gpu.input_batch import InputBatch
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.drafters.base import Drafter
 
 
 class HistoryDrafter(Drafter):
-    def propose(self, state: RoundState) -> None:
+    def propose(self, state: RoundState, scored: InputBatch) -> None:
         self.speculator.propose(
-            self.input_batch(state.shape, state.batch.rows),
+            scored,
             attn_metadata=None,
             slot_mappings=None,
             last_hidden_states=None,
             aux_hidden_states=None,
             num_sampled=state.context.accepted_lens,
             num_rejected=state.batch.num_rejected,
-            last_sampled=self.workspace.requests.last_sampled,
+            last_sampled=self.requests.last_sampled,
             next_prefill_tokens=None,
             temperature=self.queries.temperature,
             seeds=self.queries.seeds,
@@ -37,14 +38,14 @@ class NgramDrafter(HistoryDrafter):
 
     def set_up(self) -> None:
         super().set_up()
-        self._lens = torch.zeros_like(self.workspace.requests.total_len)
+        self._lens = torch.zeros_like(self.requests.total_len)
 
     def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         speculator = self.speculator
-        self.workspace.device.kernels("ngram").measure_ngram(
+        self.kernels("ngram").measure_ngram(
             rows,
             scores=speculator.scratch,
-            total_len=self.workspace.requests.total_len,
+            total_len=self.requests.total_len,
             lens=self._lens,
             num_scores=speculator.n_blocks,
             radix=speculator.max_model_len + 1,

@@ -5,12 +5,11 @@ from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator as standalone
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as dependent
-from vllm.v1.worker.gpu.spec_decode.utils import get_drafter_hidden_states
 
 from vllm_plugin_zero.executor import SpecStepKind
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.core.attention import StaticAttention, fresh
+from vllm_plugin_zero.stages.core.attention import fresh
 from vllm_plugin_zero.stages.drafters.base import ModelDrafter
 from vllm_plugin_zero.upstream import speculator as passes
 
@@ -23,8 +22,7 @@ class AutoregressiveDrafter(ModelDrafter):
 
     def set_up(self) -> None:
         super().set_up()
-        buffers, groups = self.speculator.input_buffers, self.speculator.attn_groups
-        self._decode_attention = StaticAttention(self.runner, buffers, groups)
+        self._decode_attention = self.own_attention()
 
     def plan(self, shape: RoundShape) -> None:
         super().plan(shape)
@@ -34,31 +32,26 @@ class AutoregressiveDrafter(ModelDrafter):
         # The first pass is never skipped: it keeps the draft's KV cache whole.
         return max(shape.drafts, 1)
 
-    def propose(self, state: RoundState) -> None:
+    def propose(self, state: RoundState, scored: InputBatch) -> None:
         speculator, (size, drafts, _) = self.speculator, state.shape
-        scored, live_rows = (
-            self.input_batch(state.shape, state.batch.rows),
-            state.context.accepted_seq_ids,
-        )
-        step = state.context.num_proposals - 1
-        with self.runner.draft_context():
-            speculator.current_draft_step.fill_(step)
-            if state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
-                seeds = self.queries.seeds
-                passes.load_sampling_state(speculator, live_rows, self.temperature, seeds)
-                first = self._load_first_pass(state, scored)
-                passes.run_first_pass(speculator, size, *first)
-                return
+        live_rows, step = state.context.accepted_seq_ids, state.context.num_proposals - 1
+        speculator.current_draft_step.fill_(step)
+        if state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
+            seeds = self.queries.seeds
+            passes.load_sampling_state(speculator, live_rows, self.temperature, seeds)
+            first = self._load_first_pass(state, scored)
+            passes.run_first_pass(speculator, size, *first)
+            return
 
-            if step == 1:
-                passes.begin_decode_passes(speculator, scored, state.batch.num_rejected)
-            # Gemma 4's head reads the target's KV cache, and stays at one position.
-            if step == 1 or speculator.advance_draft_positions:
-                positions = speculator.input_buffers.positions
-                self._attention = self._decode_attention.refresh(live_rows, positions, 1)
-            passes.run_decode_pass(speculator, size, self._attention, drafts)
-            if step == drafts - 1:
-                speculator.on_multi_step_decode_end(size)
+        if step == 1:
+            passes.begin_decode_passes(speculator, scored, state.batch.num_rejected)
+        # Gemma 4's head reads the target's KV cache, and stays at one position.
+        if step == 1 or speculator.advance_draft_positions:
+            positions = speculator.input_buffers.positions
+            self._attention = self._decode_attention.refresh(live_rows, positions, 1)
+        passes.run_decode_pass(speculator, size, self._attention, drafts)
+        if step == drafts - 1:
+            speculator.on_multi_step_decode_end(size)
 
     def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
         """Fill the inputs from the accepted tokens."""
@@ -70,10 +63,7 @@ class DraftModelDrafter(AutoregressiveDrafter):
 
     def set_up(self) -> None:
         super().set_up()
-        own = self.speculator
-        self._first_attention = StaticAttention(
-            self.runner, own.input_buffers, own.attn_groups, own.expanded_slot_mappings
-        )
+        self._first_attention = self.own_attention(self.speculator.expanded_slot_mappings)
 
     def plan(self, shape: RoundShape) -> None:
         super().plan(shape)
@@ -84,7 +74,7 @@ class DraftModelDrafter(AutoregressiveDrafter):
         tokens = standalone.prepare_prefill_inputs(
             input_buffers=speculator.input_buffers,
             input_batch=scored,
-            last_sampled=self.workspace.requests.last_sampled,
+            last_sampled=self.requests.last_sampled,
             num_rejected=state.batch.num_rejected,
             expanded_input_ids=speculator.expanded_input_ids,
             expanded_positions=speculator.expanded_positions,
@@ -108,7 +98,7 @@ class EagleDrafter(AutoregressiveDrafter):
             aux_hidden = torch.cat(state.aux_hidden, dim=-1)
             hidden = speculator.model.combine_hidden_states(aux_hidden)
         else:
-            hidden = get_drafter_hidden_states(self.runner.model, state.hidden)
+            hidden = self.target_hidden(state)
         speculator.hidden_states[: scored.num_tokens].copy_(hidden)
         dependent.prepare_prefill_inputs(
             speculator.last_token_indices,
@@ -117,8 +107,8 @@ class EagleDrafter(AutoregressiveDrafter):
             scored,
             state.context.accepted_lens,
             state.batch.num_rejected,
-            self.workspace.requests.last_sampled,
-            self.runner.req_states.next_prefill_tokens,
+            self.requests.last_sampled,
+            self.parts.next_prefill_tokens,
             speculator.max_num_reqs,
         )
         return scored.num_tokens, fresh(state.attention)

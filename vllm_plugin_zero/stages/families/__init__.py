@@ -6,16 +6,17 @@ Each module here holds one family's `FamilyStage`, and is found without being li
 from importlib import import_module
 from pkgutil import iter_modules
 
-from vllm_plugin_zero.stages.core.base import Runner, VllmStage
+from vllm_plugin_zero.stages.core.base import VllmStage
 from vllm_plugin_zero.stages.core.lineage import step_class
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 
 class FamilyStage(VllmStage):
     """Runs just before the forward pass. `serves` names the family's model state."""
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return step_class(type(runner.model_state)).__name__ in cls.serves
+    def applies(cls, engine: EngineParts) -> bool:
+        return step_class(type(engine.model_state)).__name__ in cls.serves
 
 
 def family_stages() -> list[type[FamilyStage]]:

@@ -15,7 +15,7 @@ class NgramContext(FamilyStage):
     serves = (
         "Qwen4ExpModelState",
         f"{_CONVOLUTION}Builder",
-        # Their own refresh holds for any number of tokens a row.
+        # Their `update_draft_decode_metadata` works for any number of tokens a row.
         "Qwen4ExpQSANvidiaMetadataBuilder",
         "QSAIndexerMetadataBuilder",
     )
@@ -28,12 +28,11 @@ class NgramContext(FamilyStage):
         return None
 
     def run(self, state: RoundState) -> None:
-        if not self.runner.model_state.uses_ngram_embedding:
+        if not self.engine.model_state.uses_ngram_embedding:
             return
-        size, inputs = state.shape.batch_size, self.workspace.inputs
-        starts = inputs.positions[: state.shape.tokens : state.shape.width]
+        starts = state.inputs.positions[:: state.shape.width]
         state.model_inputs |= {
-            "query_start_loc": inputs.query_start_loc[: size + 1],
+            "query_start_loc": state.inputs.query_start_loc,
             "ngram_context": self._tokens_before(state.batch.rows, starts),
         }
         distinct = {id(each): each for each in state.attention.attn_metadata.values()}
@@ -42,13 +41,13 @@ class NgramContext(FamilyStage):
                 self._point(metadata, starts)
 
     def _tokens_before(self, rows: torch.Tensor, starts: torch.Tensor) -> torch.Tensor:
-        own = self.runner.model_state
+        own = self.engine.model_state
         places = starts[:, None] + own.ngram_context_offsets
-        tokens = self.workspace.requests.token_ids[rows[:, None], places.clamp(min=0)]
+        tokens = self.requests.token_ids[rows[:, None], places.clamp(min=0)]
         return tokens.masked_fill(places < 0, own.ngram_eos_token_id)
 
     def _point(self, metadata: Any, starts: torch.Tensor) -> None:
-        """The convolution has its own names for what `RecurrentState` has found."""
+        """Copy the blocks that `RecurrentState` found to the convolution's own fields."""
         blocks = metadata.state_indices_tensor_d[:, 0].contiguous()
         if metadata.num_spec_decodes:
             metadata.spec_state_indices_tensor = blocks

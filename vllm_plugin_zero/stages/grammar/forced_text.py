@@ -14,7 +14,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.structured_output.backend_guidance import GuidanceGrammar
 from vllm.v1.structured_output.backend_xgrammar import XgrammarGrammar
 
-# More than a vocabulary's usual tokens have.
+# An upper estimate of a token's length, to bound the text.
 _BYTES_PER_TOKEN = 16
 # Where a grammar allows more tokens than this, it forces nothing.
 _MOST_ALLOWED = 128
@@ -29,7 +29,7 @@ class ForcedText:
         self._vocabulary: list[bytes] = []
 
     def of(self, grammar: object) -> str:
-        """About `most_tokens` of it. Empty if it starts within a character."""
+        """About `most_tokens` of forced text, or none if it starts within a character."""
         text = b""
         if isinstance(grammar, XgrammarGrammar):
             text = self._follow_masks(grammar)

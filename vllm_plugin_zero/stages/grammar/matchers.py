@@ -14,7 +14,6 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from vllm.config import VllmConfig
 from vllm.utils.cache import LRUCache
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.request import Request
@@ -22,6 +21,7 @@ from vllm.v1.structured_output import StructuredOutputManager
 from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
 from vllm_plugin_zero.memory import release_freed_memory
+from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.grammar import xgrammar_batch
 from vllm_plugin_zero.stages.grammar.forced_text import ForcedText
 from vllm_plugin_zero.stages.reasoning import Reasoning
@@ -43,13 +43,13 @@ class Matcher:
     request: Request
     # The request's length once the grammar had rejected a token, which ends it.
     failed_at: int | None = None
-    native: xgrammar_batch.Native | None = None  # While it can be driven in a batch.
+    native: xgrammar_batch.Native | None = None  # Set while xgrammar_batch may drive it.
 
 
 class Matchers:
-    def __init__(self, config: VllmConfig, masks: torch.Tensor) -> None:
+    def __init__(self, engine: EngineParts, masks: torch.Tensor) -> None:
         """`masks` is host memory, with a row for each token that a round may score."""
-        self._config, self._masks = config, masks
+        self._config, self._masks = engine.config, masks
         self._compiler = ThreadPoolExecutor(4, "zero-grammar")
         self._lock = threading.Lock()
         # Made for the first request that needs it, since it loads the tokenizer.
@@ -58,8 +58,7 @@ class Matchers:
         self._recent_grammars = LRUCache(_RECENT_GRAMMARS)
         self._filler = lru_cache(None)(self._new_filler)
         self._encode = lru_cache(1024)(self._encode_now)
-        vocab_size = config.model_config.get_vocab_size()
-        self._forced = ForcedText(config.num_speculative_tokens, vocab_size)
+        self._forced = ForcedText(engine.most_drafts, engine.vocab_size)
 
     def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
         return self._compiler.submit(self._compile, *_copy_of(request, reasoning))
@@ -190,8 +189,8 @@ class TrialMatchers(Matchers):
 def _copy_of(data: NewRequestData, reasoning: Reasoning) -> tuple[Request, list[int]]:
     """The request with its prompt alone, and its output if it was preempted.
 
-    Not for another thread: the tokens may be the scheduler's own array, which cannot
-    grow while NumPy reads it.
+    Call this on the engine's thread: the tokens may be the scheduler's own array, which
+    cannot grow while NumPy reads it.
     """
     tokens = np.asarray(data.prefill_token_ids).tolist()
     request = Request(

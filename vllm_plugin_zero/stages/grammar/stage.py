@@ -25,7 +25,8 @@ from vllm_plugin_zero.executor.device import Graph
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, RoundState
-from vllm_plugin_zero.stages.core.base import Runner, Trial, VllmStage
+from vllm_plugin_zero.stages.core.base import Trial, VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.grammar.mask_threads import MaskThreads, Work
 from vllm_plugin_zero.stages.grammar.matchers import Matcher, Matchers, TrialMatchers
 from vllm_plugin_zero.stages.reasoning import Reasoning
@@ -35,7 +36,7 @@ RECENT = 32
 
 
 class _Shared(NamedTuple):
-    """A buffer on both sides. The host writes its own only after waiting for a mark."""
+    """A buffer on host and device. Write `host` only once its last `send` has ended."""
 
     device: torch.Tensor
     host: torch.Tensor
@@ -52,29 +53,31 @@ class Grammar(VllmStage, GuidingStage):
     fields = ("structured_outputs",)
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return not runner.model_config.skip_tokenizer_init
+    def applies(cls, engine: EngineParts) -> bool:
+        return not engine.config.model_config.skip_tokenizer_init
 
     def set_up(self) -> None:
         device, batch = self.workspace.device, self.workspace.batch
         size, tokens = len(batch.members), len(batch.token_rows)
-        self._num_drafts = drafts = self.workspace.requests.num_drafts
+        drafts = self.engine.most_drafts
+        self._stride = drafts + 1  # Rows of masks for each guided request.
 
         def shared(dtype: torch.dtype, *shape: int) -> _Shared:
             tensor = torch.full(shape, -1, dtype=dtype, device=device.torch_device)
             return _Shared(tensor, device.host_buffer(tensor))
 
-        self._kernels = device.kernels(self.name)
-        self._all_masks = shared(torch.int32, tokens, cdiv(self.runner.vocab_size, 32))
+        self._kernels = self.kernels(self.name)
+        self._all_masks = shared(torch.int32, tokens, cdiv(self.engine.vocab_size, 32))
         self._all_progress = shared(torch.int32, size, 1 + RECENT + drafts)
         # For each scored token its row of the masks, or -1.
         self._mask_rows = torch.full_like(batch.candidates, -1)
         # The guided requests' rows, and then -1.
         self._rows = torch.full_like(batch.members, -1)
         self._drafts = shared(torch.int64, size, drafts)
-        self._draft_lens = shared(torch.int32, size)
+        # For each guided request: its row if it has forced drafts, and their number.
+        self._forced = shared(torch.int64, 2, size)
 
-        self._matchers = Matchers(self.runner.vllm_config, self._all_masks.host)
+        self._matchers = Matchers(self.engine, self._all_masks.host)
         self._threads = MaskThreads(device)
         self._compiled: dict[str, Future[Matcher]] = {}
         self._guided: list[tuple[Query, Matcher]] = []
@@ -99,7 +102,7 @@ class Grammar(VllmStage, GuidingStage):
     @contextmanager
     def start_up(self) -> Iterator[None]:
         real = self._matchers
-        self._matchers = TrialMatchers(self.runner.vllm_config, self._all_masks.host)
+        self._matchers = TrialMatchers(self.engine, self._all_masks.host)
         try:
             yield
         finally:
@@ -116,7 +119,7 @@ class Grammar(VllmStage, GuidingStage):
         self._guided = [
             (queries[i], self._compiled[queries[i].request_id].result()) for i in places
         ]
-        self._shape, count, stride = shape, len(places), self._num_drafts + 1
+        self._shape, count, stride = shape, len(places), self._stride
         self._masks = self._all_masks.first(count * stride)
         self._progress = self._all_progress.first(count)
         self._forcing = shape.drafts > 0 and any(map(self._may_force, queries))
@@ -153,7 +156,7 @@ class Grammar(VllmStage, GuidingStage):
     def collect(
         self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
     ) -> None:
-        """The device runs on after a rejected token, at which the scheduler will stop."""
+        """Drop the tokens after one that the grammar rejected, which ends the request."""
         for query, update in zip(queries, result.updates, strict=True):
             future = self._compiled.get(query.request_id)
             # A request that was preempted since may be compiling its grammar again.
@@ -169,8 +172,8 @@ class Grammar(VllmStage, GuidingStage):
         self._threads.run(work, len(self._guided), self._shape.width)
 
     def _report_progress(self) -> None:
-        progress, requests = self._all_progress, self.workspace.requests
-        self._kernels.report_progress(self._rows, requests, progress.device)
+        progress = self._all_progress
+        self._kernels.report_progress(self._rows, self.requests, progress.device)
         progress.host.copy_(progress.device, non_blocking=True)
 
     def _read_progress(self) -> None:
@@ -188,12 +191,12 @@ class Grammar(VllmStage, GuidingStage):
         (query, matcher), report = self._guided[place], self._reports[place]
         length, known = report[0], matcher.request.num_tokens
         if length - known > RECENT:  # After many stock steps.
-            history = self.workspace.requests.token_ids[query.row]
+            history = self.requests.token_ids[query.row]
             return matcher, history[known:length].tolist()
         return matcher, report[1 + RECENT - (length - known) : 1 + RECENT]
 
     def _fill_masks(self, places: range) -> None:
-        guided, drafts, stride = self._guided, self._next_drafts, self._num_drafts + 1
+        guided, drafts, stride = self._guided, self._next_drafts, self._stride
         self._matchers.fill_all((guided[i][1], drafts[i], i * stride) for i in places)
 
     def _advance_and_fill(self, places: range) -> None:
@@ -207,13 +210,13 @@ class Grammar(VllmStage, GuidingStage):
             return False
         kind = query.params.sampling_type
         return kind == SamplingType.GREEDY or (
-            kind == SamplingType.RANDOM and self.runner.speculator.draft_logits is None
+            kind == SamplingType.RANDOM and self.engine.draft_logits is None
         )
 
     def _force_drafts(self) -> None:
         """Let text that the grammar dictates take the place of the first drafts."""
-        drafts, lens = self._drafts.host.numpy(), self._draft_lens.host.numpy()
-        count, lens[:] = self._shape.drafts, 0
+        drafts, (rows, lens) = self._drafts.host.numpy(), self._forced.host.numpy()
+        count, rows[:] = self._shape.drafts, -1
         for i, (query, matcher) in enumerate(self._guided):
             own = self._next_drafts[i]
             forced = (
@@ -221,23 +224,19 @@ class Grammar(VllmStage, GuidingStage):
             )
             if forced and own[: len(forced)] != forced[:count]:
                 own[: len(forced)] = forced[:count]
-                drafts[i, :count], lens[i] = own, min(len(forced), count)
-        if lens.any():
+                drafts[i, :count], rows[i], lens[i] = own, query.row, len(forced)
+        if rows.max() >= 0:
             self._drafts.send()
-            self._draft_lens.send()
-            self._replace_drafts(self._rows[: len(self._guided)])
+            self._forced.send()
+            self._publish_forced(count)
 
-    def _replace_drafts(self, rows: torch.Tensor) -> None:
-        self._kernels.replace_drafts(
-            rows,
-            self._drafts.device,
-            self._draft_lens.device,
-            self.workspace.requests,
-            self.workspace.context.proposal_lens,
-        )
+    def _publish_forced(self, count: int) -> None:
+        (rows, lens), proposed = self._forced.device, self.workspace.context.proposal_lens
+        publish = self.kernels("drafter").publish
+        publish(rows, self._drafts.device, lens, count, self.requests, proposed)
 
     def _compile_kernels(self) -> None:
-        """No round holds these two, so their first launch would stall a burst."""
+        """No recording holds these two launches. Compile them now, not within a burst."""
         self._report_progress()
-        if self._num_drafts:
-            self._replace_drafts(self._rows[:1])
+        if self.engine.most_drafts:
+            self._publish_forced(0)

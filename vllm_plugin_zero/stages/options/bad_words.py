@@ -14,7 +14,7 @@ class BadWords(VllmStage):
     fields = ("bad_words",)
 
     def set_up(self) -> None:
-        self._state = logits_processor(self.runner.sampler, BadWordsState)
+        self._state = logits_processor(self.engine.sampler, BadWordsState)
         self._num_words = self.fixed(self._state.num_bad_words)
 
     def wanted(self, params: SamplingParams) -> bool:
@@ -24,16 +24,16 @@ class BadWords(VllmStage):
         return Trial({"logit_bias": {1: 100}, names.BAD_WORD_IDS: [[1, 1]]})
 
     def run(self, state: RoundState) -> None:
-        requests, offsets = self.workspace.requests, self._state.bad_word_offsets.gpu
+        offsets = self._state.bad_word_offsets.gpu
         apply_bad_words(
             state.editable_logits(),
             state.batch.token_rows,
             self._state.bad_word_token_ids.gpu,
             offsets,
             self._num_words,
-            requests.token_ids,
+            self.requests.token_ids,
             self.queries.prompt_len,
-            requests.total_len,
+            self.requests.total_len,
             state.batch.candidates,
             state.batch.token_steps,
             max_num_bad_words=offsets.shape[1] - 1,

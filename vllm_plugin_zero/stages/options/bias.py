@@ -13,11 +13,11 @@ class Bias(VllmStage):
     fields = "allowed_token_ids", "logit_bias", "min_tokens"
 
     def set_up(self) -> None:
-        self._state = logits_processor(self.runner.sampler, LogitBiasState)
+        self._state = logits_processor(self.engine.sampler, LogitBiasState)
         self._num_allowed = self.fixed(self._state.num_allowed_token_ids)
         self._num_biases = self.fixed(self._state.num_logit_bias)
         self._num_stops = self.fixed(self._state.num_stop_token_ids)
-        # A grammar that allows nothing but a stop outranks `min_tokens`.
+        # If a grammar allows only a stop token, `min_tokens` must not ban it.
         self._has_grammar = self.fixed(self._state.restore_when_all_masked)
 
     def wanted(self, params: SamplingParams) -> bool:
@@ -30,7 +30,7 @@ class Bias(VllmStage):
         apply_logit_bias(
             state.editable_logits(),
             state.batch.token_rows,
-            self.workspace.inputs.positions[: state.shape.tokens],
+            state.inputs.positions,
             self._num_allowed,
             self._state.allowed_token_ids.gpu,
             self._num_biases,

@@ -27,11 +27,8 @@ class LogprobTokenIds(VllmStage):
     fields, needs = ("logprob_token_ids",), ("logprobs",)
 
     def set_up(self) -> None:
-        state, results = (
-            self.runner.sampler.logprob_token_ids_state,
-            self.workspace.results,
-        )
-        ids = state.token_ids.gpu
+        state = self.engine.sampler.logprob_token_ids_state
+        ids, results = state.token_ids.gpu, self.workspace.results
         size = len(results.data), results.most_tokens, ids.shape[1]
         self.output = values = ids.new_zeros(size, dtype=torch.float32)
         counts = self.fixed(state.num_token_ids)
@@ -44,10 +41,10 @@ class LogprobTokenIds(VllmStage):
         return Trial({"logprob_token_ids": [1, 0]})
 
     def run(self, state: RoundState) -> None:
-        self.workspace.device.kernels(self.name).keep_named(
+        self.kernels(self.name).keep_named(
             state.shape,
             state.batch,
-            reported_logits(self.runner, state),
+            reported_logits(self.engine, state),
             state.log_normalisers,
             state.verdict,
             self.workspace.results,

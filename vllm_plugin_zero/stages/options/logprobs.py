@@ -11,7 +11,8 @@ from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.core.base import Runner, Trial, VllmStage
+from vllm_plugin_zero.stages.core.base import Trial, VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 # The most alternatives for a token that a round returns; also the OpenAI API's limit.
 MAX_LOGPROBS = 20
@@ -29,8 +30,8 @@ class LogprobBuffers(NamedTuple):
     normalise: int  # 0 to report logits.
 
 
-def reported_logits(runner: Runner, state: RoundState) -> Logits:
-    processed = runner.sampler.logprobs_mode.startswith("processed")
+def reported_logits(engine: EngineParts, state: RoundState) -> Logits:
+    processed = engine.sampler.logprobs_mode.startswith("processed")
     return Logits.of(state.logits if processed else state.raw_logits)
 
 
@@ -44,7 +45,7 @@ class Logprobs(VllmStage):
         return None if fits else f"more than {MAX_LOGPROBS} logprobs"
 
     def set_up(self) -> None:
-        mode, results = self.runner.sampler.logprobs_mode, self.workspace.results
+        mode, results = self.engine.sampler.logprobs_mode, self.workspace.results
         if mode.startswith("processed"):
             self.needs = ("temperature",)
         words = results.data.new_zeros(len(results.data), results.most_tokens, ENTRY)
@@ -65,10 +66,10 @@ class Logprobs(VllmStage):
         return Trial({"logprobs": 1}, prompt=(162, 163))
 
     def run(self, state: RoundState) -> None:
-        self.workspace.device.kernels(self.name).keep_logprobs(
+        self.kernels(self.name).keep_logprobs(
             state.shape,
             state.batch,
-            reported_logits(self.runner, state),
+            reported_logits(self.engine, state),
             state.verdict,
             self.workspace.results,
             self._buffers,

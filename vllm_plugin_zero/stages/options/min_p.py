@@ -12,7 +12,7 @@ class MinP(VllmStage):
     fields, needs = ("min_p",), ("temperature",)
 
     def set_up(self) -> None:
-        self._min_p = self.fixed(self.runner.sampler.sampling_states.min_p)
+        self._min_p = self.fixed(self.engine.sampler.sampling_states.min_p)
 
     def wanted(self, params: SamplingParams) -> bool:
         return params.min_p > 0

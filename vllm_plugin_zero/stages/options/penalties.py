@@ -12,7 +12,7 @@ class Penalties(VllmStage):
     fields = "repetition_penalty", "frequency_penalty", "presence_penalty"
 
     def set_up(self) -> None:
-        self._state = self.runner.sampler.penalties_state
+        self._state = self.engine.sampler.penalties_state
         self._repetition = self.fixed(self._state.repetition_penalty, fill=1)
         self._frequency = self.fixed(self._state.frequency_penalty)
         self._presence = self.fixed(self._state.presence_penalty)

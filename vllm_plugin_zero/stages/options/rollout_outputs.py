@@ -11,7 +11,8 @@ from vllm_plugin_zero.executor.buffers import COUNT
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.core.base import Runner, VllmStage
+from vllm_plugin_zero.stages.core.base import VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 # The largest `top_k` whose masks a round returns.
 MAX_MASK = 256
@@ -29,7 +30,7 @@ class _TokenRows(VllmStage):
         self._places = places.view(self.output.shape[:2])
 
     def keep(self, state: RoundState, rows: torch.Tensor) -> None:
-        """Before the commit. A later round overwrites the rows of rejected tokens."""
+        """Must precede the commit. A later round overwrites rejected tokens' rows."""
         size, width = state.shape.batch_size, state.shape.width
         delivered = self.workspace.results.data[:size, COUNT, None]
         places = (self._places[:size, :width] + delivered).flatten()
@@ -40,19 +41,20 @@ class RoutedExperts(_TokenRows):
     name = "routed experts"
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return runner.aux_output_connector is not None
+    def applies(cls, engine: EngineParts) -> bool:
+        return engine.routed_experts is not None
 
     def set_up(self) -> None:
-        row = self.runner.routed_experts(1)
+        assert self.engine.routed_experts is not None
+        self._latest = self.engine.routed_experts
+        row = self._latest(1)
         # Torch cannot index unsigned integers of 16 bits.
         self._signed = torch.int16 if row.dtype == torch.uint16 else row.dtype
         self._dtype = np.dtype(f"uint{8 * row.itemsize}")
         self.allocate(row.view(self._signed), *row.shape[1:])
 
     def run(self, state: RoundState) -> None:
-        rows = self.runner.routed_experts(state.shape.tokens)
-        self.keep(state, rows.view(self._signed))
+        self.keep(state, self._latest(state.shape.tokens).view(self._signed))
 
     def collect(
         self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
@@ -67,11 +69,11 @@ class SamplingMasks(_TokenRows):
     name = "sampling masks"
 
     @classmethod
-    def applies(cls, runner: Runner) -> bool:
-        return runner.model_config.return_sampling_mask
+    def applies(cls, engine: EngineParts) -> bool:
+        return engine.config.model_config.return_sampling_mask
 
     def set_up(self) -> None:
-        self._most = min(MAX_MASK, self.runner.vocab_size)
+        self._most = min(MAX_MASK, self.engine.vocab_size)
         self.allocate(self.workspace.results.data, 1 + self._most)
 
     def run(self, state: RoundState) -> None:
@@ -86,7 +88,7 @@ class SamplingMasks(_TokenRows):
     ) -> None:
         assert output is not None
         rows = result.by_token(output)
-        # Only the self-check's requests go without `top_k`.
+        # A self-check request may have no `top_k`, and so a mask too large for its row.
         counts = np.minimum(rows[:, 0], self._most)
         ids = rows[:, 1:][np.arange(self._most) < counts[:, None]]
         offsets = np.concatenate([[0], counts.cumsum()])

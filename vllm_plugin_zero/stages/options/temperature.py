@@ -12,8 +12,8 @@ class Temperature(VllmStage):
     fields = ("temperature",)
 
     def wanted(self, params: SamplingParams) -> bool:
-        # The plain sampler can divide as it draws. Verification cannot.
-        return self.workspace.requests.num_drafts > 0 and params.temperature not in (0, 1)
+        # `gumbel_sample` can apply the temperature itself, but `rejection_sample` cannot.
+        return self.engine.most_drafts > 0 and params.temperature not in (0, 1)
 
     def run(self, state: RoundState) -> None:
         logits = state.editable_logits()

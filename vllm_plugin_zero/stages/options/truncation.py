@@ -23,7 +23,7 @@ class Truncation(VllmStage):
         self._top_p = self.queries.top_p[token_rows]
 
     def wanted(self, params: SamplingParams) -> bool:
-        return 0 < params.top_k < self.runner.vocab_size or params.top_p < 1
+        return 0 < params.top_k < self.engine.vocab_size or params.top_p < 1
 
     def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
         rows = self.workspace.batch.members[: len(queries)]
