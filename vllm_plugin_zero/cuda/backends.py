@@ -1,6 +1,6 @@
 """Finds an attention backend that bursts, where the one that vLLM chose does not."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,21 +9,33 @@ from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_plugin_zero.engine.models import Attention, bursts, described
+from vllm_plugin_zero.hijack import hijacked
 from vllm_plugin_zero.upstream.attention import forget_chosen_backends
 
-# What a kind of layer asked vLLM for, its heads, and the path of the backend that it got.
+# A kind of layer's selector config and number of heads, and the backend that vLLM chose.
 Demand = tuple[Any, int | None, str]
 
 
 @contextmanager
 def noting_demands() -> Iterator[list[Demand]]:
-    """Those of the layers that are built meanwhile."""
+    """Record the attention backend that each layer asks for."""
+    demands: list[Demand] = []
+
+    def note(
+        original: Callable[..., str],
+        cls: type,
+        selected_backend: Any,
+        attn_selector_config: Any,
+        num_heads: int | None = None,
+    ) -> str:
+        path = original(cls, selected_backend, attn_selector_config, num_heads)
+        demands.append((attn_selector_config, num_heads, path))
+        return path
+
     forget_chosen_backends()
-    type(current_platform).demands = demands = list[Demand]()
-    try:
+    platform, reason = type(current_platform), "suggest an attention backend that bursts"
+    with hijacked(platform, "get_attn_backend_cls", note, mode="wrap", reason=reason):
         yield demands
-    finally:
-        type(current_platform).demands = []
 
 
 def way_round(

@@ -1,6 +1,6 @@
 """vLLM's CUDA platform, with our worker and scheduler."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING
 
 from vllm.platforms.cuda import CudaPlatform
 
@@ -12,21 +12,6 @@ if TYPE_CHECKING:
 
 class ZeroCudaPlatform(CudaPlatform):
     # The inherited `_enum` stays CUDA: vLLM picks its kernels by `is_cuda()`.
-
-    demands: ClassVar[list[Any]] = []  # For `backends.py`.
-
-    @classmethod
-    def get_attn_backend_cls(
-        cls,
-        selected_backend: Any,
-        attn_selector_config: Any,
-        num_heads: int | None = None,
-    ) -> str:
-        path = super().get_attn_backend_cls(
-            selected_backend, attn_selector_config, num_heads
-        )
-        cls.demands.append((attn_selector_config, num_heads, path))
-        return path
 
     @classmethod
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
