@@ -53,6 +53,31 @@ def test_the_rules_of_capture(work, complaint):
     assert complaint in in_a_fork(capture_and_replay, work)[1]
 
 
+def replay_after_freeing_the_workspace():
+    """If this stops faulting, `CudaDevice` need no longer keep its graphs."""
+    x, stream = torch.ones(8, 8, device="cuda"), torch.cuda.Stream()
+    graphs = [torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()]
+    with torch.cuda.stream(stream):
+        x @ x  # Allocates the stream's workspace.
+    for index in range(2):
+        with torch.cuda.graph(graphs[index], stream=stream):
+            x @ x
+    graphs[0].replay()
+    del graphs[1]
+    torch.cuda.empty_cache()
+    errors = []
+    for call in (graphs[0].replay, torch.cuda.synchronize, x.cos, x.cpu):
+        with pytest.raises(RuntimeError) as error:
+            call()
+        errors.append(str(error.value))
+    return errors
+
+
+def test_a_product_faults_on_a_freed_workspace_and_the_fault_is_sticky():
+    errors, _ = in_a_fork(replay_after_freeing_the_workspace)
+    assert ["on a workspace that was freed" in error for error in errors] == [True] * 4
+
+
 def test_a_kernel_without_a_twin_fails():
     from tests.mock_gpu.twins import TWINS
 

@@ -103,8 +103,8 @@ def _replacements():
 
 @contextmanager
 def detours():
-    """Does nothing on a real GPU or the CPU. An older vLLM lacks some of the names."""
+    """Does nothing on a real GPU or the CPU."""
     with ExitStack() as stack:
         for module, name, value in _replacements() if mock_gpu.is_active() else ():
-            stack.enter_context(patch(f"vllm.{module}.{name}", value, create=True))
+            stack.enter_context(patch(f"vllm.{module}.{name}", value))
         yield

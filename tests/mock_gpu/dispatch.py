@@ -15,7 +15,7 @@ import vllm.vllm_flash_attn  # noqa: F401  # Registers the operator that is patc
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.mock_gpu import family_twins  # noqa: F401  # Registers them.
+from tests.mock_gpu import family_twins, marlin_twins  # noqa: F401  # Registers them.
 from tests.mock_gpu.native import library, state, twinned
 from tests.mock_gpu.ptx import compile_ptx
 from tests.mock_gpu.twins import twin_of
@@ -112,6 +112,9 @@ def _run_twin(twin_id):
     try:
         with torch._C._DisableTorchDispatch(), torch.inference_mode():
             (_captured.get(twin_id) or _queued.pop(twin_id))()
+    except IndexError:  # The real kernel would have touched an illegal address.
+        library.mock_fault(f"a twin faulted: {traceback.format_exc()}".encode())
+        return False
     except Exception:
         library.mock_violation(traceback.format_exc().encode())
         return False

@@ -42,6 +42,9 @@ class CpuDevice:
     def record(self, function: Callable[[], None]) -> recorder.Recording:
         return recorder.record(function, self._pool)
 
+    def damage(self) -> None:
+        return None
+
     def loop(
         self, graphs: Sequence[Graph], members: torch.Tensor, done: torch.Tensor
     ) -> Replay:

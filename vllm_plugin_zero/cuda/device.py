@@ -4,7 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
 from types import ModuleType
 from typing import Any
@@ -12,12 +12,15 @@ from typing import Any
 import torch
 from vllm.compilation.cudagraph_pool import capture_pool
 from vllm.config import VllmConfig
+from vllm.distributed.device_communicators.custom_all_reduce import CustomAllreduce
 from vllm.distributed.parallel_state import graph_capture
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 
 from vllm_plugin_zero.executor.device import Graph, Replay, Timing, Wait
 from vllm_plugin_zero.executor.streams import CpuStream, zero_overhead_stream
+from vllm_plugin_zero.hijack import hijacked
 from vllm_plugin_zero.upstream.sampler import top_k_scratch
+from vllm_plugin_zero.worker.ranks import RankFailure
 
 
 class CudaDevice:
@@ -33,7 +36,11 @@ class CudaDevice:
         # its stream, by which some kernels key workspaces that are locked by now.
         self.graph_manager: Any = None
         self._last_end: torch.cuda.Event | None = None
+        # Kept until shutdown, used or not. With a graph, torch frees the cuBLAS workspace
+        # of its capture stream, whose address vLLM's graphs hold too.
+        self._graphs: list[torch.cuda.CUDAGraph] = []
         self._borrowed: dict[int, torch.Tensor] = {}
+        self._damage: str | None = None
         # Launches the bursts in which the host waits for each round, so that the
         # engine's thread is free to hand out the tokens of the burst before.
         self._launcher = CpuStream(self.bind_thread) if threaded else None
@@ -53,12 +60,18 @@ class CudaDevice:
             return
         capture = graph_capture(self.torch_device, self.graph_manager.capture_stream)
         # A collection could free a CUDA object in mid-capture, which voids the graph.
-        with freeze_gc_for_cudagraph_capture(), capture as context:
-            yield
+        with freeze_gc_for_cudagraph_capture(), ExitStack() as stack, capture as context:
+            try:
+                yield
+            except Exception as error:
+                if isinstance(error, RankFailure):
+                    self._damage = "the ranks have captured different collectives"
+                stack.enter_context(_no_buffers_registered())
+                raise
         torch.cuda.current_stream().wait_stream(context.stream)
 
     def record(self, function: Callable[[], None]) -> Graph:
-        graph = torch.cuda.CUDAGraph()
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
         with (
             capture_pool(self.graph_manager.pool, self._vllm_config) as pool,
             torch.cuda.graph(graph, pool, stream=torch.cuda.current_stream()),
@@ -68,6 +81,16 @@ class CudaDevice:
         # needs a larger one. Keep it alive.
         self._borrowed |= {id(tensor): tensor for tensor in top_k_scratch()}
         return lambda: graph.replay()
+
+    def damage(self) -> str | None:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:  # After a kernel's fault, every call of the process fails.
+            return "the GPU has faulted"
+        return self._damage
+
+    def shutdown(self) -> None:
+        self.graph_manager, self._graphs, self._borrowed = None, [], {}
 
     def loop(
         self, graphs: Sequence[Graph], members: torch.Tensor, done: torch.Tensor
@@ -129,3 +152,12 @@ class CudaDevice:
         # Otherwise this thread opens a context on GPU 0.
         torch.cuda.set_device(self.torch_device)
         torch.cuda.set_stream(zero_overhead_stream(self.torch_device))
+
+
+def _no_buffers_registered() -> AbstractContextManager[None]:
+    """vLLM registers a capture's all-reduce buffers even if the capture has failed. After
+    a fault, or with unequal numbers on the ranks, that crashes and hides the cause."""
+    reason = "register no all-reduce buffers for graphs that will never be replayed"
+    return hijacked(
+        CustomAllreduce, "register_graph_buffers", lambda self: None, reason=reason
+    )

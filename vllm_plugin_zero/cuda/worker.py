@@ -47,6 +47,10 @@ class ZeroCudaRunner(ZeroModelRunner):
         torch.accelerator.empty_cache()
         return used + max(free - torch.accelerator.get_memory_info()[0], 0)
 
+    def shutdown(self) -> None:
+        self.zero_device.shutdown()
+        super().shutdown()
+
     def _estimate_round_bytes(self) -> int:
         """Activations share the pool of vLLM's graphs, which hold no logits."""
         if config_blocker(self.vllm_config) is not None:

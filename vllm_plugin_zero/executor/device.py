@@ -46,6 +46,9 @@ class Device(Protocol):
     def record(self, function: Callable[[], None]) -> Graph:
         """Record what `function` launches, without running it."""
 
+    def damage(self) -> str | None:
+        """After an error at start-up: why not even stock steps can run, if so."""
+
     def loop(
         self, graphs: Sequence[Graph], members: torch.Tensor, done: torch.Tensor
     ) -> Replay:

@@ -1,6 +1,7 @@
 """A runner's start-up: it records the rounds and checks them, or says why it cannot."""
 
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -51,6 +52,7 @@ class RecordingRunner(BaseRunner):
         try:
             TensorParallelRanks().attempt(self._pack_draft_head)
         except Exception as error:
+            self._stop_if_damaged("the 4-bit draft head failed", error)
             logger.warning("Drafts keep their full head: %s", error, exc_info=True)
             self.draft_head = None
         # vLLM sizes the KV cache by what this leaves.
@@ -75,19 +77,33 @@ class RecordingRunner(BaseRunner):
             return
         ranks, failure = TensorParallelRanks(), "recording failed"
         try:
-            self.pipeline, self.executor = make_executor(self, self.zero_device)
-            self._processors = CustomProcessors(self.sampler)
+            ranks.attempt(self._make_executor)
+            assert self.executor is not None
             with self.pipeline.start_up(), self._processors.set_aside():
-                self.executor.recordings.warm_up(ranks)
+                ranks.attempt(partial(self.executor.recordings.warm_up, ranks))
                 self._weights = WeightWatch(self.recorded_modules)
                 failure = "self-check failed"
-                self_check(self, self.pipeline.trials(), ranks)
+                ranks.attempt(partial(self_check, self, self.pipeline.trials(), ranks))
             self.executor.reset()
             self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
         except Exception as error:
+            self._stop_if_damaged(failure, error)
             logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
             self.blocker = failure
             self._stop_executor()
+
+    def _make_executor(self) -> None:
+        self.pipeline, self.executor = make_executor(self, self.zero_device)
+        self._processors = CustomProcessors(self.sampler)
+
+    def _stop_if_damaged(self, failure: str, error: Exception) -> None:
+        """All ranks stop if one of them cannot fall back."""
+        for damage in TensorParallelRanks().gather(self.zero_device.damage()):
+            if damage is not None:
+                raise RuntimeError(
+                    f"vllm-plugin-zero: {failure}, and stock steps cannot run either, "
+                    f"since {damage}. Start with VLLM_ZERO_OVERHEAD=0. The cause: {error}"
+                ) from error
 
     def _stop_executor(self) -> None:
         if self.executor is not None:

@@ -30,11 +30,12 @@ static bool fits(dim3 grid, dim3 block) {
 
 // Closed kernels: those of torch, cuBLAS, FlashAttention and vLLM's C++.
 
-cudaError_t mock::submit_closed(cudaStream_t stream, const char *name) {
+cudaError_t mock::submit_closed(cudaStream_t stream, const char *name,
+                                std::function<bool()> run) {
   if (state.computing && !state.twinned)
     return fail(cudaErrorNotSupported, std::string(name) + " was launched with no twin");
   state.closed_kernels++;
-  return submit(stream, {Node::kernel, "a closed kernel"});
+  return submit(stream, {Node::kernel, "a closed kernel", std::move(run)});
 }
 
 static std::unordered_map<const void *, const char *> names;
@@ -136,8 +137,7 @@ static cudaError_t launch(Function *function, dim3 grid, dim3 block, cudaStream_
     memcpy(&parameters.emplace_back(0), *arguments++, *size);
   auto body = (void (*)())dlsym(function->library, "kernel");
   auto run = [=] {
-    return run_grid(body, grid, block.x, parameters.data()) ||
-           !fail(cudaErrorIllegalAddress, name + " faulted");
+    return run_grid(body, grid, block.x, parameters.data()) || fault(name + " faulted");
   };
   return submit(stream, {Node::kernel, name, run});
 }

@@ -72,6 +72,7 @@ using namespace mock;
 
 cudaError_t cudaMalloc(void **address, size_t size) {
   if (auto error = forbid_in_capture("cudaMalloc")) return error;
+  if (sticky_error) return sticky_error;
   if (!charge(size)) return cudaErrorMemoryAllocation;
   *address = allocate(size, cudaMemoryTypeDevice, PROT_READ | PROT_WRITE);
   return cudaSuccess;

@@ -29,6 +29,10 @@ extern std::recursive_mutex mutex;
 
 // Notes a misuse for the tests, and returns `code` as CUDA would.
 cudaError_t fail(cudaError_t code, const std::string &why);
+// Notes a kernel's illegal access, and returns false. As with a driver, every later
+// launch, wait and allocation of the process then fails with `sticky_error`.
+bool fault(const std::string &why);
+extern cudaError_t sticky_error;
 
 // One kernel, copy or twin. `run` may be empty, and returns whether it succeeded.
 struct Node {
@@ -56,7 +60,8 @@ extern const size_t total_bytes;
 int attribute(int which);
 
 // kernels.cc: a launch whose machine code the mock cannot run.
-cudaError_t submit_closed(cudaStream_t stream, const char *name);
+cudaError_t submit_closed(cudaStream_t stream, const char *name,
+                          std::function<bool()> run = {});
 
 // blocks.cc: runs a translated kernel. False if it touched an illegal address.
 bool run_grid(void (*body)(), dim3 grid, unsigned threads, const uint64_t *parameters);

@@ -48,7 +48,7 @@ static bool run_until(Stream *stream, long place) {
     auto work = std::move(stream->queue.front());
     stream->queue.pop_front();
     stream->finished++;
-    sound &= work();
+    sound &= !sticky_error && work();
   }
   return sound;
 }
@@ -56,12 +56,13 @@ static bool run_until(Stream *stream, long place) {
 static long end_of(Stream *stream) { return stream->finished + stream->queue.size(); }
 
 static cudaError_t outcome(bool sound) {
+  if (sticky_error) return sticky_error;
   return sound ? cudaSuccess : fail(cudaErrorLaunchFailure, "a kernel failed");
 }
 
 // Not under the lock: work may need the GIL, whose holder may be calling us.
 cudaError_t enqueue(Stream *stream, const std::function<bool()> &work) {
-  if (!work) return cudaSuccess;
+  if (sticky_error || !work) return sticky_error;
   if (!state.late) return outcome(work());
   stream->queue.push_back(work);
   return cudaSuccess;
@@ -174,6 +175,7 @@ cudaError_t cudaEventQuery(cudaEvent_t handle) {
   Event *event = (Event *)handle;
   if (event->capture) return void_capture("the host queried a captured event");
   if (auto error = forbid_in_capture("cudaEventQuery")) return error;
+  if (sticky_error) return sticky_error;
   if (state.timed && event->time > now()) return cudaErrorNotReady;
   if (!event->stream || event->stream->finished >= event->place) return cudaSuccess;
   // Late work must run some time, or a host that polls would never see it end.
