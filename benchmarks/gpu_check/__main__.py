@@ -20,6 +20,7 @@ from benchmarks.gpu_check.stages import FIRST, STAGES, Outcome
 
 FORMAT_VERSION = 1
 TESTS = {
+    "draft-head": ["tests/cuda/test_draft_head.py"],
     "tests": ["tests/cuda/test_gpu.py", "tests/cuda/test_kernels.py", "-m", "gpu"],
     "families": [
         "tests/families/test_families.py",
@@ -44,6 +45,7 @@ DEFAULT = [
     f"{FIRST}+eagle3",
     "first-token",
     "profile",
+    "draft-head",
     "tests",
     "families",
 ]

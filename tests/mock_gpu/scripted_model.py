@@ -169,4 +169,5 @@ def install():
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
     start_up.self_check = lambda *args: None  # There are no logits to compare.
-    DraftHead._repack = lambda head: None  # Nor weights, which would seem to change.
+    # Nor are there weights, which would seem to change.
+    DraftHead._try_product = DraftHead._repack = lambda head: None

@@ -18,6 +18,7 @@ from tests.forks import CONTEXT
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
+KERNELS = f"vllm_plugin_zero.{current_platform.device_type}.stage_kernels.draft_head"
 K, PROMPTS = 3, models.random_prompts([3, 9])
 # An answer that repeats itself, and that no drafter expects.
 MONOTONOUS = {"allowed_token_ids": [200]}
@@ -64,12 +65,14 @@ def spoilt_copy(engine):
 
 @pytest.mark.parametrize(("vocab", "depth"), [(1000, 192), (20000, 128)])
 def test_the_copy_picks_the_real_heads_token_from_a_third_of_the_bytes(vocab, depth):
-    device = current_platform.device_type
-    kernels = import_module(f"vllm_plugin_zero.{device}.stage_kernels.draft_head")
+    device, kernels = current_platform.device_type, import_module(KERNELS)
     torch.manual_seed(0)
     weight, x = torch.randn(vocab, depth).bfloat16(), torch.randn(6, depth).bfloat16()
     weight[7] = 0
-    packed = kernels.pack_head(weight.to(device))
+    packed = kernels.pack_head(
+        weight.to(device) * torch.rand(depth).to(weight).to(device)
+    )
+    kernels.repack_head(packed, weight.to(device))
     logits = kernels.head_logits(x.to(device), packed, weight.to(device)).float().cpu()
     exact = x.float() @ weight.float().T
     assert 0.02 < (logits - exact).std() / exact.std() < 0.15
@@ -118,6 +121,15 @@ def test_the_copy_follows_weights_that_change_in_mid_answer(engine):
     engine.llm.reset_prefix_cache()
 
 
+def test_a_repack_that_fails_costs_only_drafts_until_the_next(engine, zero_log):
+    engine.drain()
+    flip_heads(engine.runner)
+    with patch(f"{KERNELS}.repack_head", side_effect=MemoryError("no room")):
+        assert acceptance(engine, greedy(20)) < 0.9
+    assert "The 4-bit draft head keeps its old weights: no room" in zero_log.text
+    assert acceptance(engine, greedy(20)) > 0.9
+
+
 def test_after_sleep(engine):
     engine.llm.sleep(level=1)
     engine.llm.wake_up()
@@ -144,16 +156,27 @@ def test_a_short_head_or_none_is_left_alone(tmp_path, name):
         assert engine.runner.draft_head is None
 
 
+def zero_logits(x, packed, weight):
+    """As from a kernel whose launch failed unnoticed."""
+    return x.new_zeros(len(x), len(weight))
+
+
 @pytest.mark.cpu
-def test_a_head_that_cannot_be_packed_costs_only_its_gain(tmp_path, zero_log):
-    packing = "vllm_plugin_zero.cpu.stage_kernels.draft_head.pack_head"
+@pytest.mark.parametrize(
+    ("kernel", "fault", "cause"),
+    [
+        ("pack_head", MemoryError("no room"), "no room"),
+        ("head_logits", zero_logits, "4-bit logits are off"),
+    ],
+)
+def test_a_copy_that_fails_costs_only_its_gain(tmp_path, zero_log, kernel, fault, cause):
     with (
-        patch(packing, side_effect=MemoryError("no room")),
+        patch(f"{KERNELS}.{kernel}", side_effect=fault),
         start(*drafting_for_itself(tmp_path)) as engine,
         engine.bursts_of(8, K),
     ):
         assert acceptance(engine, greedy(20)) > 0.9
-    assert "Drafts keep their full head: no room" in zero_log.text
+    assert f"Drafts keep their full head: {cause}" in zero_log.text
 
 
 @pytest.mark.parametrize(

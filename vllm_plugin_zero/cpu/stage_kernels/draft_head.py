@@ -5,11 +5,13 @@ import torch
 
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, load, scratch, store
-from vllm_plugin_zero.cpu.kernels.quantized.layout import Packed
+from vllm_plugin_zero.cpu.kernels.quantized.layout import BLOCK, Packed, pad_to
 from vllm_plugin_zero.cpu.kernels.quantized.linear import packed_linear
-from vllm_plugin_zero.cpu.kernels.quantized.rounding import quantize
+from vllm_plugin_zero.cpu.kernels.quantized.rounding import input_sizes, quantize
+from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
 _SHORTLIST = 16
+_ROWS_AT_ONCE = 2048  # Bounds the memory that a repack takes.
 
 
 def can_pack(weight: torch.Tensor) -> bool:
@@ -18,6 +20,17 @@ def can_pack(weight: torch.Tensor) -> bool:
 
 def pack_head(weight: torch.Tensor) -> Packed:
     return quantize(weight, 4)
+
+
+def repack_head(packed: Packed, weight: torch.Tensor) -> None:
+    assert packed.input_scales is not None
+    some_rows = weight[:: max(len(weight) // _ROWS_AT_ONCE, 1)]
+    packed.input_scales.copy_(input_sizes(pad_to(some_rows, BLOCK)))
+    for start in range(0, len(weight), _ROWS_AT_ONCE):
+        piece = quantize(weight[start : start + _ROWS_AT_ONCE], 4, packed.input_scales)
+        strips = slice(start // LANES, (start + _ROWS_AT_ONCE) // LANES)
+        packed.codes[strips], packed.scales[strips] = piece.codes, piece.scales
+        packed.column_scales[strips] = piece.column_scales
 
 
 def head_logits(x: torch.Tensor, packed: Packed, weight: torch.Tensor) -> torch.Tensor:

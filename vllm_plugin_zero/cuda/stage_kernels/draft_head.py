@@ -7,11 +7,12 @@ import triton
 import triton.language as tl
 from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
 from vllm.scalar_type import scalar_types
-
-from vllm_plugin_zero.upstream.marlin import gptq_marlin_repack
+from vllm.utils.math_utils import round_up
 
 _CODE, _GROUP = scalar_types.uint4b8, 64
-_ROWS_AT_ONCE = 8192  # Bounds the memory that packing takes.
+_TILE_TOKENS, _TILE_INPUTS = 64, 16
+# The head is packed in this many pieces, so that the scratch is a 16th of the codes.
+_PIECES = 128
 # A program shortlists this many tokens from one such part of the vocabulary.
 _SHORTLIST, _PARTS = 8, 8
 
@@ -21,6 +22,9 @@ class Packed(NamedTuple):
     scales: torch.Tensor
     no_zeros: torch.Tensor
     locks: torch.Tensor
+    # The scratch for packing.
+    piece: torch.Tensor
+    piece_scales: torch.Tensor
 
 
 def can_pack(weight: torch.Tensor) -> bool:
@@ -32,33 +36,52 @@ def can_pack(weight: torch.Tensor) -> bool:
 
 
 def pack_head(weight: torch.Tensor) -> Packed:
-    (vocab, depth), device = weight.shape, weight.device
-    shifts = torch.arange(0, 32, 4, dtype=torch.int32, device=device)
-    # As in a GPTQ checkpoint: a word holds eight consecutive inputs of one token.
-    words = torch.empty(depth // 8, vocab, dtype=torch.int32, device=device)
-    scales = weight.new_empty(depth // _GROUP, vocab)
-    for start in range(0, vocab, _ROWS_AT_ONCE):
-        rows = slice(start, start + _ROWS_AT_ONCE)
-        groups = weight[rows].unflatten(1, (-1, _GROUP)).float()
-        scale = (groups.abs().amax(-1, keepdim=True) / 7.5).to(weight.dtype)
-        codes = (groups / scale).nan_to_num().round().clamp(-8, 7).int() + 8
-        codes = codes.view(len(codes), -1, 8) << shifts
-        words[:, rows] = codes.sum(-1, dtype=torch.int32).T
-        scales[:, rows] = scale[..., 0].T
-    n, k = marlin.marlin_padded_nk(vocab, depth, _GROUP)
-    words = marlin.marlin_pad_qweight(words, vocab, depth, n, k)
-    scales = marlin.marlin_pad_scales(scales, vocab, depth, n, k, _GROUP)
-    return Packed(
-        gptq_marlin_repack(words, k, n, _CODE.size_bits),
-        marlin.marlin_permute_scales(scales, k, n, _GROUP),
-        words.new_empty(0),
-        marlin.marlin_make_workspace_new(device),
+    vocab, depth = weight.shape
+    # Marlin lays out the scales of a single group differently, so there are at least two.
+    n, k = marlin.marlin_padded_nk(vocab, max(depth, 2 * _GROUP), _GROUP)
+    rows = round_up(triton.cdiv(n, _PIECES), _TILE_TOKENS)
+    packed = Packed(
+        codes=weight.new_empty(k // _TILE_INPUTS, 2 * n, dtype=torch.int32),
+        scales=weight.new_empty(k // _GROUP, n),
+        no_zeros=weight.new_empty(0, dtype=torch.int32),
+        locks=marlin.marlin_make_workspace_new(weight.device),
+        piece=weight.new_empty(rows, k, dtype=torch.float32),
+        piece_scales=weight.new_empty(rows, k // _GROUP, 1, dtype=torch.float32),
     )
+    repack_head(packed, weight)
+    return packed
+
+
+def repack_head(packed: Packed, weight: torch.Tensor) -> None:
+    """Allocates nothing, since the KV cache may have taken all that was free.
+
+    Marlin's own repack needs a second copy, and on Hopper a driver for CUDA 13.2.
+    """
+    (rows, k), n = packed.piece.shape, packed.scales.shape[1]
+    for start in range(0, n, rows):
+        source, count = weight[start : start + rows], min(rows, n - start)
+        values, scales = packed.piece[:count].zero_(), packed.piece_scales[:count]
+        values[: len(source), : source.shape[1]] = source
+        groups = values.view(count, -1, _GROUP)
+        torch.linalg.vector_norm(groups, torch.inf, -1, keepdim=True, out=scales)
+        # Marlin transposes the 8 x 8 scales of a tile's tokens.
+        stored = packed.scales[:, start : start + count].unflatten(1, (-1, 8, 8))
+        transposed = scales.div_(7.5).view(-1, 8, 8, k // _GROUP).permute(3, 0, 2, 1)
+        transposed.copy_(stored.copy_(transposed))  # Divide by the rounded scales.
+        groups.div_(scales).nan_to_num_().round_().clamp_(-8, 7).add_(8)
+        # In a tile, token 16a + 8b + c and input 8h + 2d + e are at byte [c, d, a, e, b],
+        # in its high half if h is 1.
+        low, high = values.view(-1, 4, 2, 8, k // _TILE_INPUTS, 2, 4, 2).unbind(5)
+        tiles = low.add_(high, alpha=16).permute(4, 0, 3, 5, 1, 6, 2)
+        words = packed.codes[:, 2 * start : 2 * (start + count)]
+        words.view(torch.uint8).view(tiles.shape).copy_(tiles)
 
 
 def head_logits(x: torch.Tensor, packed: Packed, weight: torch.Tensor) -> torch.Tensor:
     vocab, depth = weight.shape
-    logits = marlin.apply_gptq_marlin_linear(x, *packed, _CODE, vocab, depth).contiguous()
+    operands = packed.codes, packed.scales, packed.no_zeros, packed.locks
+    logits = marlin.apply_gptq_marlin_linear(x, *operands, _CODE, vocab, depth)
+    logits = logits.contiguous()
     block = min(triton.next_power_of_2(triton.cdiv(vocab, _PARTS)), 2048)
     sizes = vocab, depth, _SHORTLIST, block, triton.next_power_of_2(depth)
     _rescore[len(x), _PARTS](logits, x, weight, *sizes, num_warps=8)

@@ -4,8 +4,8 @@ The copy only shortlists: the best few tokens get their logits from the real hea
 draft is nearly always the real head's. The target never uses the copy.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -15,11 +15,15 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 )
 
 from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.hijack import hijacked
+from vllm_plugin_zero.log import logger
 
 # A head with a smaller share of the drafter's weights is not worth a copy.
 _LEAST_SHARE = 1 / 6
 # With more rows than this, arithmetic sets the pace and fewer bits gain nothing.
 MOST_ROWS = 64
+# Relative to the logits' size. Four bits are off by about 0.1, a wrong kernel by over 1.
+_MOST_ERROR = 0.5
 
 
 class DraftHead:
@@ -29,6 +33,9 @@ class DraftHead:
         self._packed = self._kernels.pack_head(self._weight)
         # One value of each row, which shows that the weights have changed.
         self._sample = self._weight[:, 0].clone()
+        # The device writes here whether they have, and the host never waits for that.
+        self._stale = device.host_buffer(torch.tensor(False, device="cpu")).zero_()
+        self._try_product()
 
     @classmethod
     def for_runner(cls, runner: Any, device: Device) -> "DraftHead | None":
@@ -59,44 +66,62 @@ class DraftHead:
 
     @property
     def nbytes(self) -> int:
-        return self._sample.nbytes + sum(part.nbytes for part in _tensors(self._packed))
+        parts = self._sample, *self._packed
+        return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
 
-    def follow_weights(self) -> None:
-        """Waits for the device. The copy stays in place, where recordings read it."""
-        if not torch.equal(self._sample, self._weight[:, 0]):
-            self._repack()
+    def follow_weights(self, may_have_changed: bool = True) -> None:
+        """Call in each step. Until the copy has followed, fewer drafts are accepted."""
+        try:
+            if may_have_changed:
+                changed = (self._sample != self._weight[:, 0]).any()
+                self._stale.copy_(changed, non_blocking=True)
+            if self._stale:
+                self._stale.zero_()
+                self._repack()
+        except Exception as error:
+            logger.warning("The 4-bit draft head keeps its old weights: %s", error)
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
         """The target may share these layers, so only a drafter may run meanwhile."""
-        for layer in self._layers:
-            layer.quant_method.apply = self._apply
-        try:
+        patch, reason = self._apply, "draft with a 4-bit copy of the head"
+        with ExitStack() as stack:
+            for method in (layer.quant_method for layer in self._layers):
+                stack.enter_context(
+                    hijacked(method, "apply", patch, mode="wrap", reason=reason)
+                )
             yield
-        finally:
-            for layer in self._layers:
-                vars(layer.quant_method).pop("apply", None)
 
     @property
     def _weight(self) -> torch.Tensor:
         return self._layers[0].weight.data
 
+    def _try_product(self) -> None:
+        """vLLM's wheel lacks Marlin's machine code for some cards and dtypes."""
+        layer, weight = self._layers[0], self._weight
+        x = torch.randn(4, weight.shape[1], generator=torch.Generator(), device="cpu")
+        x = x.to(weight)
+        logits = self._kernels.head_logits(x, self._packed, weight).float()
+        exact = layer.quant_method.apply(layer, x).float()
+        error, size = float((logits - exact).norm()), float(exact.norm())
+        if not error <= _MOST_ERROR * size:  # Also if either is NaN.
+            raise ValueError(f"4-bit logits are off by {error:.3g}, in {size:.3g}")
+
     def _repack(self) -> None:
-        packed = self._kernels.pack_head(self._weight)
-        for old, new in zip(_tensors(self._packed), _tensors(packed), strict=True):
-            old.copy_(new)
+        """In place, since recordings hold the copy's address."""
+        self._kernels.repack_head(self._packed, self._weight)
         self._sample.copy_(self._weight[:, 0])
 
     def _apply(
-        self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None
+        self,
+        original: Callable[..., torch.Tensor],
+        layer: Any,
+        x: torch.Tensor,
+        bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
         if len(x) > MOST_ROWS or x.dim() != 2 or bias is not None:
-            return UnquantizedEmbeddingMethod.apply(layer.quant_method, layer, x, bias)
+            return original(layer, x, bias)
         return self._kernels.head_logits(x.contiguous(), self._packed, self._weight)
-
-
-def _tensors(packed: tuple[Any, ...]) -> list[torch.Tensor]:
-    return [part for part in packed if isinstance(part, torch.Tensor)]
 
 
 def _body_bytes(model: torch.nn.Module) -> int:

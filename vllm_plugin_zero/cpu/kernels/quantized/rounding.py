@@ -225,7 +225,7 @@ def _round_weights(
             scales[first + block] = best
 
 
-def _input_sizes(weight: torch.Tensor) -> torch.Tensor:
+def input_sizes(weight: torch.Tensor) -> torch.Tensor:
     """How large each input's weights are, with every output counting alike.
 
     Inputs with small weights tend to carry large activations. Once all are scaled to
@@ -240,15 +240,20 @@ def _input_sizes(weight: torch.Tensor) -> torch.Tensor:
     return (squares.reciprocal_().mean(0) / rows.shape[1]).rsqrt().clamp(min=1e-4)
 
 
-def quantize(weight: torch.Tensor, bits: int) -> Packed:
-    """[..., columns, depth], at a quarter of a bit more than `bits` for each weight."""
+def quantize(
+    weight: torch.Tensor, bits: int, sizes: torch.Tensor | None = None
+) -> Packed:
+    """[..., columns, depth], at a quarter of a bit more than `bits` for each weight.
+
+    A part of a matrix takes the whole one's `input_sizes`.
+    """
     *shape, depth = weight.shape
     weight = pad_to(weight, BLOCK).contiguous()
     blocks = weight.shape[-1] // BLOCK
     codes = torch.empty(weight.shape, dtype=torch.uint8)
     scales = torch.empty(*shape, blocks, dtype=torch.int8)
     column_scales = torch.empty(*shape, 1, dtype=torch.float32)
-    sizes, zero = _input_sizes(weight), 1 << bits - 1
+    sizes, zero = input_sizes(weight) if sizes is None else sizes, 1 << bits - 1
     _round_weights[math.prod(shape), 8 * _TRIES * depth](
         codes, scales, column_scales, weight, sizes, blocks, zero, *_REACH[bits]
     )
