@@ -4,8 +4,10 @@ Each has a test that fails once a supported release no longer needs the patch.
 """
 
 from vllm_plugin_zero.upstream.patches import (
+    block_ends,
     cache_reset,
     ntk_length,
+    one_token_prompts,
     open_streams,
     position_tables,
     query_scaling,
@@ -14,8 +16,10 @@ from vllm_plugin_zero.upstream.patches import (
 
 
 def apply() -> None:
+    block_ends.apply()
     cache_reset.apply()
     ntk_length.apply()
+    one_token_prompts.apply()
     open_streams.apply()
     position_tables.apply()
     query_scaling.apply()
