@@ -2,7 +2,10 @@
 
 import ast
 import inspect
+import pkgutil
+import re
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -11,10 +14,12 @@ from vllm_plugin_zero.cuda.worker import ZeroCudaRunner, ZeroCudaWorker
 from vllm_plugin_zero.hijack import list_hijacks
 from vllm_plugin_zero.scheduler.scheduler import ZeroScheduler
 from vllm_plugin_zero.upstream import contract, names, source
+from vllm_plugin_zero.upstream.releases import SUPPORTED, installed_release
 
 PACKAGE = Path(vllm_plugin_zero.__file__).parent
-# These patches change Python and Triton.
-NOT_VLLMS = {"excepthook", "__call__"}
+pytestmark = pytest.mark.skipif(
+    installed_release() != SUPPORTED[-1], reason="the contract has the newest names"
+)
 SCHEDULER_CLASSES = {
     "v1.core.sched.scheduler": ["Scheduler"],
     "v1.core.sched.output": ["SchedulerOutput", "NewRequestData", "CachedRequestData"],
@@ -65,24 +70,61 @@ def test_overridden_methods():
 
 
 def test_patched_functions(stock):
-    ours = [h for h in list_hijacks() if is_ours(h.patch)]
+    shared = (h for h in list_hijacks() if isinstance(h.target, type | ModuleType))
+    ours = [h for h in shared if is_ours(h.patch)]
     # A wrapper has the name of its original, which may be inherited.
     originals = [f for h in ours for f in (h._displaced, getattr(h.target, h.name))]
     assert not unlisted({definition(f) for f in originals if is_vllms(f)})
 
 
-def test_patches_that_this_process_does_not_apply():
-    patched = set()
-    for node in nodes(PACKAGE):
+def strings(expression, tree):
+    """What an expression may stand for, also through a constant or a loop's variable."""
+    for node in ast.walk(expression):
         match node:
-            case ast.Call(ast.Name("apply_hijack"), [_, name, *_]):
-                if "mode='add'" in ast.unparse(node):
-                    continue
-                if isinstance(name, ast.Constant):
-                    patched.add(name.value)
-                elif isinstance(name, ast.Attribute):
-                    patched.add(getattr(names, name.attr))
-    assert patched - last_names() == NOT_VLLMS
+            case ast.Constant(str(text)):
+                yield text
+            case ast.Attribute(ast.Name("names"), name):
+                yield getattr(names, name)
+            case ast.Name(name) if tree:
+                for other in ast.walk(tree):
+                    match other:
+                        case ast.For(bound, value) | ast.Assign([bound], value):
+                            if name in re.findall(r"\w+", ast.unparse(bound)):
+                                yield from strings(value, None)
+
+
+def patched_in(code):
+    """The functions that a file patches on whatever it imports from vLLM."""
+    tree = ast.parse(code)
+    imported = {
+        alias.asname or alias.name: f"{node.module}.{alias.name}"
+        for node in ast.walk(tree)
+        if isinstance(node, ast.ImportFrom) and node.module.split(".")[0] == "vllm"
+        for alias in node.names
+    }
+    for node in ast.walk(tree):
+        match node:
+            case ast.Call(ast.Name("apply_hijack" | "hijacked"), [target, name, *_]):
+                root, dot, rest = ast.unparse(target).partition(".")
+                if root in imported:
+                    owner = pkgutil.resolve_name(imported[root] + dot + rest)
+                    found = (getattr(owner, n, None) for n in strings(name, tree))
+                    yield from (
+                        definition(f)
+                        for f in found
+                        if inspect.isroutine(f) and is_vllms(f)
+                    )
+
+
+def test_patches_that_this_process_does_not_apply():
+    files = PACKAGE.rglob("*.py")
+    assert not unlisted({name for path in files for name in patched_in(path.read_text())})
+
+
+def test_a_listed_method_of_another_class_is_no_excuse():
+    code = "from vllm import LLM\nfor name in ['__init__']: apply_hijack(LLM, name, f)"
+    assert "__init__" in last_names()
+    assert unlisted({*patched_in(code)}) == ["vllm.entrypoints.llm.LLM.__init__"]
 
 
 def test_written_fields_of_the_scheduler():

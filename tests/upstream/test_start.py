@@ -7,6 +7,7 @@ import pytest
 from vllm.config import SchedulerConfig, scheduler
 from vllm.plugins import load_general_plugins
 
+from vllm_plugin_zero import register_general
 from vllm_plugin_zero.engine.setup import SCHEDULER
 
 
@@ -21,9 +22,10 @@ def test_only_another_scheduler_is_warned_of(name, warnings):
     assert warn.call_count == warnings
 
 
-def test_the_plugin_does_not_keep_auto_from_choosing_rust():
+def test_the_plugin_does_not_keep_auto_from_choosing_rust(monkeypatch):
     selection = pytest.importorskip("vllm.entrypoints.launchers.frontend_selection")
-    load_general_plugins()
+    monkeypatch.setenv("VLLM_USE_RUST_FRONTEND", "auto")
+    register_general()
     facts = selection.ModelFacts("generate", False, False, False)
     ours = selection._third_party_plugins("vllm.general_plugins")
     assert "zero" in [plugin.name for plugin in ours]
