@@ -1,5 +1,6 @@
 """The 4-bit head on a GPU. `make gpu-check` runs this under `VLLM_GPU_SYNC_CHECK`."""
 
+from contextlib import nullcontext
 from unittest.mock import patch
 
 import pytest
@@ -53,9 +54,19 @@ def engine(tmp_path_factory):
     model = models.save_model(tmp_path_factory.mktemp("m"), "llama", num_hidden_layers=1)
     drafts = {"method": "draft_model", "model": model, "num_speculative_tokens": K}
     options = UNCOMPILED | {"speculative_config": drafts, "max_num_seqs": 1}
+    options["env"] = {"VLLM_ZERO_NO_THREAD": "1"}  # For `running_late`.
     with cuda_engine(model, **options) as engine, engine.bursts_of(2, K):
         assert engine.runner.draft_head is not None, "it failed its trial; see the log"
         yield engine
+
+
+def running_late():
+    """As on a GPU, a step's results reach the host only after the step has returned."""
+    if not mock_gpu.is_active():
+        return nullcontext()
+    from tests.mock_gpu import native
+
+    return native.running_late()
 
 
 def acceptance(engine):
@@ -74,7 +85,7 @@ def test_the_copy_follows_new_weights_and_no_step_synchronises(engine, zero_log)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    with patch.object(runner, "execute_model", strictly):
+    with patch.object(runner, "execute_model", strictly), running_late():
         assert acceptance(engine) > 0.8
         engine.drain()
         both = runner.get_model(), runner.get_draft_model()

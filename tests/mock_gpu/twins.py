@@ -300,24 +300,3 @@ def scaled_product(results, a):
         a.a.double() @ a.b.double() * a.a_scales.view(-1, 1) * a.b_scales.view(1, -1)
     )
     a.out.copy_(product if a.bias is None else product + a.bias)
-
-
-@twin("_C::gptq_marlin_repack")
-def repack(results, a):
-    """Only `marlin_gemm` reads the result, so it may keep GPTQ's layout."""
-    results[0].view(-1).copy_(a.b_q_weight.view(-1))
-
-
-@twin("_C::marlin_gemm")
-def marlin_product(results, a):
-    from vllm.model_executor.layers.quantization.utils import marlin_utils
-    from vllm.scalar_type import scalar_types
-
-    assert a.b_type_id == scalar_types.uint4b8.id
-    k, n, groups = a.size_k, a.size_n, len(a.b_scales)
-    words = a.b_q_weight.view(k // 8, 1, n)
-    codes = (words >> torch.arange(0, 32, 4).view(8, 1) & 15).view(groups, -1, n) - 8
-    places = torch.arange(groups * n).view(groups, n)
-    order = marlin_utils.marlin_permute_scales(places, k, n, k // groups).view(-1)
-    scales = a.b_scales.view(-1)[order.argsort()].view(groups, 1, n)
-    results[0].copy_(a.a.double() @ (codes * scales.double()).view(k, n))

@@ -33,7 +33,7 @@ def engine(llama, tmp_path_factory):
 
 
 def answer_beside(engine, newcomer, prompt, params, steps=(3,)):
-    """The tokens and logprobs of a request that `newcomer` joins in these steps."""
+    """The answer to a request that `newcomer` joins in these steps."""
     front, count = engine.llm.llm_engine, 0
     engine.generate(random_prompts([60] * 3, seed=9), greedy(2))  # Fills the free blocks.
     engine.generate([CACHED], greedy(1))
@@ -49,8 +49,7 @@ def answer_beside(engine, newcomer, prompt, params, steps=(3,)):
                     [answer] = output.outputs
     engine.assert_idle()
     engine.llm.reset_prefix_cache()
-    pairs = zip(answer.logprobs, answer.token_ids, strict=True)
-    return [*answer.token_ids], [scores[token].logprob for scores, token in pairs]
+    return answer
 
 
 @pytest.mark.parametrize(
@@ -65,16 +64,22 @@ def answer_beside(engine, newcomer, prompt, params, steps=(3,)):
 )
 def test_a_narrow_row_behind_a_newcomer(engine, drafts, newcomer, length, steps):
     [prompt] = random_prompts([length])
-    play = partial(answer_beside, engine, newcomer, prompt, greedy(22, logprobs=0))
+    play = partial(answer_beside, engine, newcomer, prompt, greedy(22, logprobs=5))
     with engine.stock_steps():
-        tokens, scores = play(steps=())
+        expected = play(steps=())
     before = engine.lengths.decodes_as_prefill
     with engine.bursts_of(4, drafts):
-        ours, our_scores = play(steps=steps)
+        ours = play(steps=steps)
     assert engine.stats["burst_tokens"] > 0
     assert engine.lengths.decodes_as_prefill > before
-    assert ours == tokens
-    assert our_scores == pytest.approx(scores, abs=0.3 if CUDA else 1e-3)
+    rounding = 0.15 if CUDA else 1e-3  # MLA's two paths round differently.
+    for at, token in enumerate(ours.token_ids):
+        scores, best = expected.logprobs[at], expected.token_ids[at]
+        error = ours.logprobs[at][token].logprob - scores[token].logprob
+        assert abs(error) < rounding
+        if token != best:
+            assert scores[best].logprob - scores[token].logprob < rounding
+            break
 
 
 @pytest.mark.cpu

@@ -4,6 +4,7 @@ import threading
 import time
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -12,6 +13,7 @@ from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_plugin_zero.engine.messages import get_plan, get_record
 from vllm_plugin_zero.engine.work import Row, burst_rows, computed_tokens
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.metrics.clocks import Clock
 from vllm_plugin_zero.metrics.steps import Step
 from vllm_plugin_zero.worker.outputs import amended
@@ -54,18 +56,18 @@ class Tracer:
         runner = wrapper.worker.model_runner
         self._eager = wrapper.worker.model_config.enforce_eager
         self._device = getattr(runner, "zero_device", None)
-        self._execute, wrapper.execute_model = wrapper.execute_model, self.execute_model
-        self._sample, wrapper.sample_tokens = wrapper.sample_tokens, self.sample_tokens
+        wrap = partial(apply_hijack, mode="wrap", reason="time each step")
+        wrap(wrapper, "execute_model", self.execute_model)
+        wrap(wrapper, "sample_tokens", self.sample_tokens)
         if self._device is not None:
-            self._lead, runner.before_stock_step = runner.before_stock_step, self.lead
+            wrap(runner, "before_stock_step", self.lead)
         if clock is not None and getattr(runner, "supports_mm_inputs", False):
-            state = runner.model_state
-            self._encode, state.execute_mm_encoder = state.execute_mm_encoder, self.encode
+            wrap(runner.model_state, "execute_mm_encoder", self.encode)
 
-    def execute_model(self, scheduler_output: SchedulerOutput) -> Any:
+    def execute_model(self, original: Any, scheduler_output: SchedulerOutput) -> Any:
         self._follow_requests(scheduler_output)
         if not scheduler_output.num_scheduled_tokens:
-            return self._execute(scheduler_output)
+            return original(scheduler_output)
         if self._device is not None:
             self._device.fence()  # The runner would; its wait is not this step's time.
         lens = {
@@ -75,20 +77,22 @@ class Tracer:
             scheduler_output, lens, len(self._block_users), time.perf_counter()
         )
         step.start_mark, self._open = self._mark(), step
-        output = self._execute(scheduler_output)
+        output = original(scheduler_output)
         return None if output is None else self._close(output)
 
-    def sample_tokens(self, grammar_output: Any) -> Any:
-        return self._close(self._sample(grammar_output))
+    def sample_tokens(self, original: Any, *args: Any) -> Any:
+        return self._close(original(*args))
 
-    def lead(self, step: SchedulerOutput) -> None:
-        self._lead(step)
+    def lead(self, original: Any, step: SchedulerOutput) -> None:
+        original(step)
         if self._open is not None and get_plan(step).leaders:
             self._open.split = self._mark(), time.perf_counter()
 
-    def encode(self, scheduled_encoder_inputs: dict[str, list[int]]) -> None:
+    def encode(
+        self, original: Any, scheduled_encoder_inputs: dict[str, list[int]]
+    ) -> None:
         start = self._mark()
-        self._encode(scheduled_encoder_inputs)
+        original(scheduled_encoder_inputs)
         if scheduled_encoder_inputs and self._open is not None:
             self._open.encoder_marks.append((start, self._mark()))
 

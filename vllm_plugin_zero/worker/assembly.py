@@ -8,9 +8,9 @@ from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.lora_utils import create_lora_capture_hook
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
+from vllm_plugin_zero.config import engine_switches
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.models import Attention, model_blocker
-from vllm_plugin_zero.engine.switches import engine_switches
 from vllm_plugin_zero.executor import (
     QueryManager,
     ZeroOverheadExecutor,

@@ -1,14 +1,16 @@
 """Notes which requests the user's logits processors take on. Only the others burst."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
+from typing import Any
 
-from vllm import SamplingParams
 from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
 from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
 from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
 from vllm.v1.worker.gpu.sample.sampler import Sampler
+
+from vllm_plugin_zero.hijack import apply_hijack, hijacked
 
 # vLLM's own processors, each of which a stage serves.
 _SERVED = LogitBiasState, PenaltiesState, BadWordsState
@@ -20,31 +22,23 @@ class CustomProcessors:
         self._custom = [p for p in sampler.logits_processors if type(p) not in _SERVED]
         self._taken: set[tuple[int, int]] = set()  # A processor's place, and a row.
         for place, processor in enumerate(self._custom):
-            processor.add_request = partial(self._ask, place, processor.add_request)
+            ask, reason = partial(self._ask, place), "note which requests it takes on"
+            apply_hijack(processor, "add_request", ask, mode="wrap", reason=reason)
 
     def __len__(self) -> int:
         return len(self._custom)
 
-    def _ask(
-        self,
-        place: int,
-        add_request: Callable[[int, SamplingParams], bool],
-        row: int,
-        params: SamplingParams,
-    ) -> bool:
-        takes = add_request(row, params)
-        (self._taken.add if takes else self._taken.discard)((place, row))
+    def _ask(self, place: int, add_request: Callable[..., bool], *args: Any) -> bool:
+        # The user's processor may name its parameters, a row and its options, freely.
+        takes = add_request(*args)
+        (self._taken.add if takes else self._taken.discard)((place, args[0]))
         return takes
 
     def have_taken(self, row: int) -> bool:
         return any((place, row) in self._taken for place in range(len(self)))
 
-    @contextmanager
-    def set_aside(self) -> Iterator[None]:
+    def set_aside(self) -> AbstractContextManager[None]:
         """For the self-check, whose made-up requests no processor should see."""
-        everything = self._sampler.logits_processors
-        self._sampler.logits_processors = [p for p in everything if type(p) in _SERVED]
-        try:
-            yield
-        finally:
-            self._sampler.logits_processors = everything
+        served = [p for p in self._sampler.logits_processors if type(p) in _SERVED]
+        reason = "hide the self-check from the user's processors"
+        return hijacked(self._sampler, "logits_processors", served, reason=reason)

@@ -199,9 +199,9 @@ class ZeroModelRunner(RecordingRunner):
                 query = as_query(self, request, self.pipeline.options(request))
                 self.executor.queries.admit([query])
                 futures = self.pipeline.admit(request, awaited.get(name, Reasoning()))
-                if self._processors.have_taken(query.row):
+                if self.custom_processors.have_taken(query.row):
                     self._notes.decline([name], PROCESSED)
-                elif self._processors:
+                elif self.custom_processors:
                     self._notes.unprocessed(name)
             if name in awaited:
                 self._notes.await_preparation(name, futures)
@@ -243,7 +243,7 @@ class ZeroModelRunner(RecordingRunner):
 
     def _drop_stale_graphs(self) -> None:
         """vLLM's graphs hold the old addresses too."""
-        if self.executor and self._weights and self._weights.moved():
+        if self.executor and self.weight_watch and self.weight_watch.moved():
             logger.warning(
                 "The weights have moved, so all recorded steps are dropped. "
                 "Update weights in place, as with `p.data.copy_(new)`, to keep them."
@@ -255,6 +255,6 @@ class ZeroModelRunner(RecordingRunner):
     def _refresh_draft_head(self, step: SchedulerOutput) -> None:
         """A trainer in this process changes weights without a call, between batches."""
         if self.draft_head is not None and step.num_scheduled_tokens:
-            if self._had_calls or not step.scheduled_cached_reqs.req_ids:
-                self.draft_head.follow_weights()
+            is_new_batch = not step.scheduled_cached_reqs.req_ids
+            self.draft_head.follow_weights(self._had_calls or is_new_batch)
             self._had_calls = False

@@ -9,8 +9,8 @@ import torch
 from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import is_global_first_rank
 
+from vllm_plugin_zero.config import engine_switches
 from vllm_plugin_zero.engine.eligibility import config_blocker
-from vllm_plugin_zero.engine.switches import engine_switches
 from vllm_plugin_zero.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.log import logger
@@ -32,7 +32,7 @@ from vllm_plugin_zero.worker.weights import WeightWatch
 class RecordingRunner(BaseRunner):
     # Set only while there is an executor.
     pipeline: Pipeline
-    _processors: CustomProcessors
+    custom_processors: CustomProcessors
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
@@ -42,7 +42,7 @@ class RecordingRunner(BaseRunner):
         self.executor: ZeroOverheadExecutor | None = None
         self.blocker: str | None = None  # Why there is no executor, if one was wanted.
         self.draft_head: DraftHead | None = None
-        self._weights: WeightWatch | None = None
+        self.weight_watch: WeightWatch | None = None
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)
@@ -79,9 +79,9 @@ class RecordingRunner(BaseRunner):
         try:
             ranks.attempt(self._make_executor)
             assert self.executor is not None
-            with self.pipeline.start_up(), self._processors.set_aside():
+            with self.pipeline.start_up(), self.custom_processors.set_aside():
                 ranks.attempt(partial(self.executor.recordings.warm_up, ranks))
-                self._weights = WeightWatch(self.recorded_modules)
+                self.weight_watch = WeightWatch(self.recorded_modules)
                 failure = "self-check failed"
                 ranks.attempt(partial(self_check, self, self.pipeline.trials(), ranks))
             self.executor.reset()
@@ -94,7 +94,7 @@ class RecordingRunner(BaseRunner):
 
     def _make_executor(self) -> None:
         self.pipeline, self.executor = make_executor(self, self.zero_device)
-        self._processors = CustomProcessors(self.sampler)
+        self.custom_processors = CustomProcessors(self.sampler)
 
     def _stop_if_damaged(self, failure: str, error: Exception) -> None:
         """All ranks stop if one of them cannot fall back."""
@@ -108,9 +108,9 @@ class RecordingRunner(BaseRunner):
     def _stop_executor(self) -> None:
         if self.executor is not None:
             self.executor.shutdown()
-        if self._weights is not None:
-            self._weights.close()
-        self.executor = self.draft_head = self._weights = None
+        if self.weight_watch is not None:
+            self.weight_watch.close()
+        self.executor = self.draft_head = self.weight_watch = None
         with suppress(AttributeError):
             del self.pipeline  # Frees its buffers.
 

@@ -69,7 +69,7 @@ class DraftHead:
         parts = self._sample, *self._packed
         return sum(part.nbytes for part in parts if isinstance(part, torch.Tensor))
 
-    def follow_weights(self, may_have_changed: bool = True) -> None:
+    def follow_weights(self, may_have_changed: bool) -> None:
         """Call in each step. Until the copy has followed, fewer drafts are accepted."""
         try:
             if may_have_changed:
