@@ -4,11 +4,11 @@ import gc
 import operator
 from importlib import import_module
 
-from vllm.model_executor.models import registry
-from vllm.platforms import current_platform
-
+gc.disable()  # The imports make millions of objects, and little garbage.
+device = import_module("vllm.platforms").current_platform.device_type
+registry = import_module("vllm.model_executor.models.registry")
 for name in (
-    f"vllm_plugin_zero.{current_platform.device_type}.worker",
+    f"vllm_plugin_zero.{device}.worker",
     "vllm_plugin_zero.scheduler.scheduler",
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
@@ -20,3 +20,4 @@ for name in (
 # vLLM would import itself again in a new process for each new architecture.
 registry._run_in_subprocess = operator.call
 gc.freeze()
+gc.enable()

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests import models
+from tests import mock_gpu, models
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import greedy, slow
 
@@ -53,7 +53,6 @@ def test_logprobs_to_the_bit(tmp_path, mode):
 
 
 if __name__ == "__main__":
-    from tests import conftest
-
-    conftest.pytest_sessionstart()
+    if mock_gpu.is_active():
+        mock_gpu.install()
     check(*sys.argv[1:])
