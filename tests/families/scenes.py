@@ -5,6 +5,7 @@ from unittest.mock import patch
 import pytest
 
 from tests.engines import greedy
+from tests.families.newest import LIKELY
 from tests.models import random_prompts
 
 
@@ -73,3 +74,16 @@ def check_preemption(engine):
     with engine.stock_steps():
         [expected] = engine.outputs([resumed[:known]], greedy(30 - kept, logprobs=0))
     _assert_same(finished[0], expected, kept)
+
+
+def check_accepted_drafts(engine):
+    """Each token is drawn from the two that a random drafter guesses."""
+    likely = [*range(LIKELY.start, LIKELY.stop)]
+    params = greedy(20, temperature=2, seed=1, allowed_token_ids=likely, logprobs=0)
+    prompts = random_prompts([4])
+    with engine.stock_steps():
+        [expected] = engine.outputs(prompts, params)
+    with engine.bursts_of(4, engine.runner.num_speculative_steps):
+        [output] = engine.outputs(prompts, params)
+    _assert_same(output, expected)
+    assert 0 < engine.stats["accepted"] < engine.stats["proposed"]

@@ -6,10 +6,13 @@ import pytest
 from vllm.distributed import destroy_model_parallel
 
 from tests.cuda.engines import UNCOMPILED, cuda_engine
-from tests.engines import as_flags, greedy, slow
+from tests.engines import as_flags, slow
 from tests.families.newest import FLAGS, NEWEST, save_muse_drafter, sensitive_weights
-from tests.families.scenes import check_blocks_neighbours_and_prefixes, check_preemption
-from tests.models import random_prompts
+from tests.families.scenes import (
+    check_accepted_drafts,
+    check_blocks_neighbours_and_prefixes,
+    check_preemption,
+)
 from vllm_plugin_zero.cli.verdict import judge
 
 pytestmark = pytest.mark.gpu
@@ -47,6 +50,4 @@ def test_bursts_equal_stock_steps(tmp_path, family, method):
         check_blocks_neighbours_and_prefixes(engine)
         check_preemption(engine)
         if method is not None:
-            with engine.bursts_of(4, 2):
-                engine.generate(random_prompts([3, 4]), greedy(16))
-            assert 0 < engine.stats["accepted"] < engine.stats["proposed"]
+            check_accepted_drafts(engine)
