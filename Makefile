@@ -5,20 +5,20 @@ PYTHON ?= python3
 VENV ?= .venv-$(VLLM)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 BIN := $(VENV)/bin
-PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: install serve test test-slow test-all test-cuda lint doctor contract
 .PHONY: bench bench-modelled gpu-check
 
 install: $(VENV)/.installed
 
-# uv installs vLLM's several gigabytes in a fraction of pip's time, and compiled
-# bytecode takes two thirds off every later import of vLLM.
+# uv installs vLLM's several gigabytes in a fraction of pip's time. Bytecode takes two
+# thirds off an import of vLLM, so compile it now if Python may not keep any later.
 $(VENV)/.installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode \
-		-e ".[dev]" "vllm==$(VLLM).*"
+	$(BIN)/uv pip install --quiet --python $(BIN)/python \
+		$(if $(PYTHONDONTWRITEBYTECODE),--compile-bytecode) -e ".[dev]" "vllm==$(VLLM).*"
 	touch $@
 
 serve: install
