@@ -112,6 +112,7 @@ def test_with_the_switch_off_a_gpu_gets_only_the_metrics_and_stop_sequences():
     result = run_python(ON_VLLMS_OWN_PLATFORM, VLLM_ZERO_OVERHEAD="0")
     assert result.returncode == 0, result.stdout
     assert set(re.findall(r"patched by vllm_plugin_zero\.(.*)", result.stdout)) == {
+        "metrics.arguments",
         "metrics.patches.llm_metrics",
         "metrics.patches.worker_trace",
         "serving.stop_sequences",
