@@ -32,8 +32,8 @@ class CudaDevice:
     ) -> None:
         self.torch_device = device
         self._vllm_config = vllm_config
-        # vLLM's manager, once it has captured. Rounds share its memory pool, and
-        # its stream, by which some kernels key workspaces that are locked by now.
+        # Set once vLLM has captured. Rounds share its memory pool and capture stream:
+        # some kernels need a workspace for each stream, and vLLM allows no new ones.
         self.graph_manager: Any = None
         self._last_end: torch.cuda.Event | None = None
         # Kept until shutdown, used or not. With a graph, torch frees the cuBLAS workspace

@@ -31,8 +31,8 @@ def _build(
 
 
 def _as_captured(builder: Any, common: Any) -> Any:
-    """The kernel ignores a sliding window that no context reaches, and its schedule then
-    has another layout. A graph has fixed the layout for `max_model_len`."""
+    """A graph expects the tile schedule's layout for `max_model_len`. The layout differs
+    if every context is shorter than the sliding window, so claim that length."""
     if (
         builder.aot_sliding_window not in (None, (-1, -1))
         and builder.use_full_cuda_graph

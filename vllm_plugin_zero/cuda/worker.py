@@ -25,8 +25,8 @@ class ZeroCudaRunner(ZeroModelRunner):
     zero_device: CudaDevice
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
-        # Read before vLLM lowers it for a backend's sake. One that it lowers only for
-        # images can still record decoding.
+        # Read `cudagraph_mode` before vLLM lowers it to suit an attention backend. If
+        # only images are the reason, rounds can still be recorded.
         self._graphs_blocker = graphs_blocker(self.vllm_config)
         with backends.noting_demands() as self._demands:
             super().load_model(*args, **kwargs)

@@ -16,13 +16,13 @@ from vllm_plugin_zero.log import logger
 
 T = TypeVar("T")
 
-# Recording on demand holds up every stream in the batch, so the shapes that traffic
-# meets first are recorded at start-up, for as long as that stays unnoticed.
+# Recording on demand delays every request in the batch, so start-up spends up to a
+# second on recording the small batches that traffic meets first.
 _AHEAD_BATCH_SIZE, _AHEAD_SECONDS = 32, 1.0
 # Each mix of options is another shape, so the least recently used ones are dropped.
 _MOST_ON_DEMAND = 256
 
-# For a round that scores this many tokens: sets of options, in groups that share a
+# Maps a round's token count to the sets of options to record, in groups that share a
 # first half. The last set has all options.
 Supersets = Callable[[int], Sequence[Sequence[frozenset[str]]]]
 
@@ -31,7 +31,7 @@ class Ranks(Protocol):
     """The workers whose rounds meet in collectives, and so must act alike."""
 
     def attempt(self, action: Callable[[], object]) -> None:
-        """Run `action`, and raise on every rank if it raised on one."""
+        """Run `action`, and raise on every rank if it raised on any."""
 
     def any(self, condition: bool) -> bool: ...
 
