@@ -84,6 +84,7 @@ def _replacements():
     yield mixing, "hc_up_gate_mix_small_m_supported", _never
     layers = "model_executor.layers"
     yield f"{layers}.fused_moe.router.gate_linear.GateLinear", "forward", _plain_router
+    yield "model_executor.warmup.kernel_warmup", "_warmup_ll_bf16_router_gemm", _never
     delta = f"{layers}.mamba.gdn.qwen_gdn_linear_attn"
     yield delta, "gdn_prefill_conv_supported", _never
     yield "_custom_ops", "fused_gdn_decode_post_conv_mtp", _delta_rule_in_triton

@@ -5,11 +5,11 @@
 #include "mock.h"
 #include "ptx.h"
 
-u32 ptx_thread, ptx_threads, ptx_block[3], ptx_grid[3];
+u32 ptx_thread, ptx_threads, ptx_block[3], ptx_grid[3], ptx_lap;
 const u64 *ptx_parameters;
 alignas(1024) char ptx_shared[256 << 10];
 
-enum Status : char { runnable, at_warp_barrier, at_block_barrier, finished };
+enum Status : char { runnable, at_block_barrier, finished };
 static const int MOST_THREADS = 1024, STACK_BYTES = 512 << 10;
 alignas(16) static char stacks[MOST_THREADS][STACK_BYTES];
 static void *stack_pointers[MOST_THREADS], *scheduler;
@@ -25,13 +25,22 @@ asm(".text; .hidden switch_stack; .globl switch_stack; switch_stack:"
     "mov %rsp, (%rdi); mov %rsi, %rsp;"
     "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
 
+// A warp's lanes take turns until none can go on. Each hands over to the next directly,
+// since that one resumes at the same instruction and the processor predicts the return.
 static void yield(Status why) {
-  status[ptx_thread] = why;
-  switch_stack(&stack_pointers[ptx_thread], scheduler);
+  u32 self = ptx_thread;
+  status[self] = why;
+  do {
+    if (++ptx_thread % 32 == 0) ptx_thread -= 32, ptx_lap++;
+  } while (status[ptx_thread] != runnable && ptx_thread != self);
+  if (status[ptx_thread] != runnable)
+    switch_stack(&stack_pointers[self], scheduler);
+  else if (ptx_thread != self)
+    switch_stack(&stack_pointers[self], stack_pointers[ptx_thread]);
 }
 
 void ptx_sync_block() { yield(at_block_barrier); }
-void ptx_sync_warp() { yield(at_warp_barrier); }
+void ptx_sync_warp() { yield(runnable); }
 void ptx_trap() { siglongjmp(on_fault, 1); }
 
 static void thread_main() {
@@ -40,14 +49,9 @@ static void thread_main() {
 }
 
 static void run_warp_to_block_barrier(u32 first) {
-  for (bool again = true; again;) {
-    again = false;
-    for (ptx_thread = first; ptx_thread < first + 32; ptx_thread++) {
-      if (status[ptx_thread] >= at_block_barrier) continue;
-      switch_stack(&scheduler, stack_pointers[ptx_thread]);
-      again |= status[ptx_thread] == at_warp_barrier;
-    }
-  }
+  for (ptx_thread = first; ptx_thread < first + 32; ptx_thread++)
+    if (status[ptx_thread] == runnable)
+      return switch_stack(&scheduler, stack_pointers[ptx_thread]);
 }
 
 static void run_block() {

@@ -21,6 +21,7 @@ extern "C" {
 
 // blocks.cc
 extern u32 ptx_thread, ptx_threads, ptx_block[3], ptx_grid[3];
+extern u32 ptx_lap;  // Counts the times that a warp's lanes have each had a turn.
 extern const u64 *ptx_parameters;
 extern char ptx_shared[];
 void ptx_sync_block(void), ptx_sync_warp(void), ptx_trap(void);
@@ -41,9 +42,10 @@ void ptx_mma(int type, u32 *a_b_c);
 
 // `as_T` reads a register as a float of type T, and `from_T` gives a float's bits.
 #define BIT_CAST(from, to, x) __extension__({ union { from a; to b; } u = {x}; u.b; })
-#define INLINE static inline __attribute__((always_inline))
-INLINE float as_f32(u32 bits) { return BIT_CAST(u32, float, bits); }
-INLINE u32 from_f32(float x) { return BIT_CAST(float, u32, x); }
+// The commonest casts. Without an optimiser, a function or a union takes stack slots.
+typedef float one_f32 __attribute__((vector_size(4)));
+#define as_f32(bits) (((one_f32)(u32)(bits))[0])
+#define from_f32(x) ((u32)(one_f32){(float)(x)})
 static inline double as_f64(u64 bits) { return BIT_CAST(u64, double, bits); }
 static inline u64 from_f64(double x) { return BIT_CAST(double, u64, x); }
 static inline float as_f16(u16 bits) { return BIT_CAST(u16, _Float16, bits); }

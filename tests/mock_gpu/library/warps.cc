@@ -1,18 +1,18 @@
 // The PTX instructions in which the lanes of a warp exchange values.
 #include "ptx.h"
 
-static u32 posted[1024][6];
+// A lane reads the last lap's values while those before it have posted their next ones.
+static u32 posted[2][32][10];
 
-// Shows this lane's values to its warp, for as long as the object lives.
+// Shows this lane's values to its warp, until the lane next yields.
 struct Exchange {
   const int lane = ptx_thread % 32;
-  u32 (*const lanes)[6] = posted + ptx_thread - lane;
+  u32 (*const lanes)[10] = posted[ptx_lap % 2];
 
   Exchange(const u32 *values, int count) {
     memcpy(lanes[lane], values, count * sizeof(u32));
     ptx_sync_warp();
   }
-  ~Exchange() { ptx_sync_warp(); }
 };
 
 u32 ptx_shuffle(int mode, u32 value, u32 operand, u32 limits) {
@@ -55,6 +55,7 @@ void ptx_ldmatrix(u32 *values, u32 address, int count, int transposed) {
   Exchange warp(&address, 1);
   for (int i = 0; i < count; i++)
     values[i] = element(warp, i, 0, transposed) | (u32)element(warp, i, 1, transposed) << 16;
+  ptx_sync_warp();
 }
 
 void ptx_stmatrix(u32 *values, u32 address, int count, int transposed) {
@@ -62,27 +63,53 @@ void ptx_stmatrix(u32 *values, u32 address, int count, int transposed) {
   for (int i = 0; i < count; i++)
     for (int half = 0; half < 2; half++)
       element(warp, i, half, transposed) = values[i] >> 16 * half;
+  ptx_sync_warp();
 }
 
-static float dot(int type, u32 a, u32 b) {
-  if (type == mma_tf32) return as_f32(a & ~0x1fff) * as_f32(b & ~0x1fff);
-  if (type == mma_e4m3) {
-    float sum = 0;
-    for (int i = 0; i < 32; i += 8) sum += as_e4m3(a >> i) * as_e4m3(b >> i);
-    return sum;
+template <int type>
+static float unpack(u32 word, int index) {
+  if (type == mma_tf32) return as_f32(word & ~0x1fff);
+  if (type == mma_e4m3) return as_e4m3(word >> 8 * index);
+  return (type == mma_f16 ? as_f16 : as_bf16)(word >> 16 * index);
+}
+
+static float sums[16][8];
+
+// m16n8, with rows of 32 bytes: four registers of A, two of B and four of C in each lane.
+template <int type, int packed>
+static void multiply(const u32 (*lanes)[10]) {
+  float b[8][packed][8];
+  for (int word = 0; word < 8; word++)
+    for (int i = 0; i < packed; i++)
+      for (int n = 0; n < 8; n++)
+        b[word][i][n] = unpack<type>(lanes[4 * n + word % 4][4 + word / 4], i);
+  for (int m = 0; m < 16; m++) {
+    auto *quad = lanes + m % 8 * 4;
+    float row[8];
+    for (int n = 0; n < 8; n++) row[n] = as_f32(quad[n / 2][6 + m / 8 * 2 + n % 2]);
+    for (int word = 0; word < 8; word++) {
+      float a[packed];
+      for (int i = 0; i < packed; i++)
+        a[i] = unpack<type>(quad[word % 4][word / 4 * 2 + m / 8], i);
+      for (int n = 0; n < 8; n++) {
+        float dot = a[0] * b[word][0][n];
+#pragma GCC unroll 4
+        for (int i = 1; i < packed; i++) dot += a[i] * b[word][i][n];
+        row[n] += dot;
+      }
+    }
+    memcpy(sums[m], row, sizeof row);
   }
-  auto read = type == mma_f16 ? as_f16 : as_bf16;
-  return read(a) * read(b) + read(a >> 16) * read(b >> 16);
 }
 
-// m16n8, with rows of 32 bytes: four registers of A, two of B, four of C and the result.
+// The first lane computes the whole product. Each takes its part in place of C.
 void ptx_mma(int type, u32 *a_b_c) {
-  Exchange warp(a_b_c, 6);
-  for (int i = 0; i < 4; i++) {
-    auto *a = warp.lanes + warp.lane / 4 * 4, *b = warp.lanes + (warp.lane % 4 * 2 + i % 2) * 4;
-    float sum = as_f32(a_b_c[6 + i]);
-    for (int half = 0; half < 2; half++)
-      for (int k = 0; k < 4; k++) sum += dot(type, a[k][2 * half + i / 2], b[k][4 + half]);
-    a_b_c[6 + i] = from_f32(sum);
-  }
+  Exchange warp(a_b_c, 10);
+  if (warp.lane == 0)
+    (type == mma_bf16   ? multiply<mma_bf16, 2>
+     : type == mma_f16  ? multiply<mma_f16, 2>
+     : type == mma_tf32 ? multiply<mma_tf32, 1>
+                        : multiply<mma_e4m3, 4>)(warp.lanes);
+  for (int i = 0; i < 4; i++)
+    a_b_c[6 + i] = from_f32(sums[warp.lane / 4 + i / 2 * 8][warp.lane % 4 * 2 + i % 2]);
 }
