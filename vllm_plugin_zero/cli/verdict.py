@@ -29,7 +29,9 @@ def prepare(card: str | None) -> None:
     startup.described_card = card
     os.environ["VLLM_ZERO_OVERHEAD"] = "1"
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
-    logging.captureWarnings(True)  # Those of the kernel libraries that vLLM imports.
+    # Kernel libraries warn of the missing GPU as vLLM imports them.
+    logging.captureWarnings(True)
+    logging.getLogger("torch.utils.cpp_extension").disabled = True
 
 
 def judge(words: Sequence[str]) -> Verdict:
