@@ -70,8 +70,8 @@ class Costs(NamedTuple):
         )
 
     def forward_seconds(self, load: Load, rates: Rates) -> float:
-        moved = _BYTES * self.weights
-        moved += self.kv_bytes * load.context + self.state_bytes * load.states
+        moved = _BYTES * self.weights + self.kv_bytes * load.context
+        moved += self.state_bytes * load.states
         flops = 2 * self.weights * load.tokens + self.pair_flops * load.pairs
         return moved / rates.bytes_per_second + flops / rates.flops
 

@@ -50,7 +50,7 @@ def weigh(config: VllmConfig, skeleton: Skeleton | None) -> tuple[bool, str]:
 
 
 def _held_bytes(model: torch.nn.Module) -> float:
-    sizes = {}  # By identity, since tied weights are held once.
+    sizes: dict[int, float] = {}  # By identity, since tied weights are held once.
     for layer in model.modules():
         method = getattr(layer, "quant_method", None)
         for weight in layer.parameters(recurse=False):
