@@ -33,7 +33,7 @@ WEIGHTS = [
     ("-tp 2 --gpu-memory-utilization 0.8", 1, "65.7"),
     ("-tp 2 --kv-cache-memory-bytes 20G", 1, "65.7"),
     ("--quantization fp8", 0, "67.7"),
-    ("--cpu-offload-gb 70", 0, "at least 59.5"),
+    ("--cpu-offload-gb 70", 0, "61.4"),
     ("-O1", 1, "at least 129.5"),
 ]
 CENSUS = "Qwen3ForCausalLM", "Llama4ForCausalLM", "OrionForCausalLM", "Qwen3ForCausalLM"

@@ -31,7 +31,8 @@ def add_parser(commands: Any) -> None:
         "plugin relies on. With a model, it says instead whether that would burst, and "
         "whether its weights fit. It takes the flags of `vllm serve`, or a whole pasted "
         "command, which it never runs. Exits with 1 on a problem or a refusal.",
-        usage="%(prog)s [--verbose] [--device CARD] [MODEL [FLAG ...] | COMMAND | -]",
+        usage="%(prog)s [--verbose]\n"
+        "       %(prog)s [--device CARD] (MODEL [FLAG ...] | COMMAND | -)",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -42,11 +43,10 @@ def add_parser(commands: Any) -> None:
 
 
 def run(args: argparse.Namespace, rest: list[str]) -> int:
+    if rest and args.verbose:
+        raise ValueError("--verbose lists the installation's patches, and takes no model")
     if rest:
-        status = _judge(read_command(rest), args.device)
-        if args.verbose:
-            print("Patches", *list_hijacks(), sep="\n  ")
-        return status
+        return _judge(read_command(rest), args.device)
     if args.device:
         raise ValueError("--device needs a model or a command")
     problems = 0

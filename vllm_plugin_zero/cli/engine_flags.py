@@ -40,7 +40,7 @@ def parse_serve(flags: Sequence[str]) -> Any:
         w for f in flags for w in (f.split("=", 1) if f.startswith("--config=") else [f])
     ]
     try:
-        parsed = _parse(parser, serve, ["serve", *words], ["--device", "--verbose"])
+        parsed = _parse(parser, serve, ["serve", *words], ["--device"])
     except (yaml.YAMLError, AttributeError, UnicodeError) as error:
         raise ValueError(
             f"--config is no YAML mapping of flags to values: {error}"
