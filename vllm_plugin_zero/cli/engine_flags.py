@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from vllm_plugin_zero.cpu.refusals import is_gguf, refusal_within
+from vllm_plugin_zero.hijack import hijacked
 
 
 def refusal_of(model: str, error: Exception) -> str | None:
@@ -68,8 +69,12 @@ def _parse(
                 message += f". Did you mean {' and '.join(nearest)}?"
         raise ValueError(message)
 
-    parser.error = inner.error = refuse
+    reason = "argparse would print its whole usage and exit"
     try:
-        return parser.parse_args(list(flags))
+        with (
+            hijacked(parser, "error", refuse, reason=reason),
+            hijacked(inner, "error", refuse, reason=reason),
+        ):
+            return parser.parse_args(list(flags))
     except IndexError:  # vLLM reads past the end for the value of a dotted flag.
         raise ValueError(f"argument {flags[-1]}: expected one argument") from None

@@ -59,16 +59,16 @@ def _offer(original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
 
 def refuse_direct_loads(model: Any) -> None:
     """`load_weights` would update some layers, and fail at the first packed layer."""
-    load = model.load_weights
 
-    def checked(*args: Any, **kwargs: Any) -> Any:
+    def checked(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         # `reload_weights` first gives the layers their original shapes, without memory.
         if not any(weight.is_meta for weight in model.parameters()):
             feature = "load_weights on a model that was quantised at load"
             raise refusal(feature, 'Use collective_rpc("reload_weights", ...).')
         return load(*args, **kwargs)
 
-    model.load_weights = checked
+    reason = "refuse a direct load into packed layers"
+    apply_hijack(model, "load_weights", checked, mode="wrap", reason=reason)
 
 
 def method_for(
