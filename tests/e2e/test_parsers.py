@@ -18,6 +18,7 @@ from benchmarks.common import SMALL, download
 from benchmarks.server import FRONTENDS
 from tests.forks import serve
 from vllm_plugin_zero.serving.token_by_token import split
+from vllm_plugin_zero.upstream.releases import installed_release
 
 THOUGHT, TEXT = "Ask the tool.", "Let me look."
 CALLS = [("clock", {"zone": "Europe/Oslo"}), ("clock", {"zone": "Europe/Zürich"})]
@@ -321,6 +322,8 @@ def server(request, tokenizer, tmp_path_factory):
 
 @pytest.mark.parametrize("ask", [chat, chat_with_a_stop_string, responses, messages])
 def test_bursts_that_end_at_any_offset(server, ask):
+    if ask is messages and server.rust and installed_release() == "0.35":
+        pytest.skip("this Rust frontend does not serve Anthropic's messages")
     before = server.stats()
     for length in range(1, 17):
         reasoning, content, made = ask(server, length)
