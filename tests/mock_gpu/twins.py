@@ -66,12 +66,16 @@ def zero(results, a):
         a.self.zero_()
 
 
-def widened(x, scales, request, heads):
-    """With a copy for each query head. FP8 has a scale for each request and KV head."""
-    wide = x.double().repeat_interleave(heads // x.shape[1], 1)
+def widened(x, scales, request, groups):
+    """[token, KV head, its heads, width]. FP8 is scaled by request and KV head."""
+    wide = x.double().unflatten(1, (groups, -1))
     if scales is None or x.itemsize > 1:
         return wide
-    return wide * scales[request].repeat_interleave(heads // scales.shape[1])[:, None]
+    return wide * scales[request][:, None, None]
+
+
+def products(queries, keys):
+    return torch.einsum("qghd,kgd->ghqk", queries, keys[:, :, 0]).flatten(0, 1)
 
 
 def attend(out, a, table, log_sums=None):
@@ -86,15 +90,15 @@ def attend(out, a, table, log_sums=None):
             blocks = table[i, : -(-length // a.k.shape[1])].long()
             keys, values = (x[blocks].flatten(0, 1) for x in (a.k, a.v))
         queries, keys, values = (
-            widened(x, getattr(a, f"{name}_descale", None), i, a.q.shape[1])
+            widened(x, getattr(a, f"{name}_descale", None), i, keys.shape[1])
             for name, x in zip(
                 "qkv", (a.q[first:end], keys[:length], values[:length]), strict=True
             )
         )
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) * a.softmax_scale
+        scores = products(queries, keys) * a.softmax_scale
         if (latent := getattr(a, "q_v", None)) is not None:  # MLA also scores its values.
-            latent = latent[first:end].double()
-            scores += torch.einsum("qhd,khd->hqk", latent, values) * a.softmax_scale
+            latent = widened(latent[first:end], None, i, keys.shape[1])
+            scores += products(latent, values) * a.softmax_scale
         if a.softcap:
             scores = a.softcap * torch.tanh(scores / a.softcap)
         behind = torch.arange(length - end + first, length)[:, None] - torch.arange(
@@ -110,7 +114,9 @@ def attend(out, a, table, log_sums=None):
         if log_sums is not None and table is None:  # MLA merges a prefill's parts by it.
             log_sums[:, first:end] = scores.logsumexp(-1)
         weights = scores.softmax(-1)[..., :length].nan_to_num()
-        out[first:end] = torch.einsum("hqk,khd->qhd", weights, values)
+        weights = weights.unflatten(0, (keys.shape[1], -1))
+        mixed = torch.einsum("ghqk,kgd->qghd", weights, values[:, :, 0])
+        out[first:end] = mixed.flatten(1, 2)
 
 
 def stamp(a):
