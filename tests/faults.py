@@ -8,8 +8,8 @@ from vllm_plugin_zero.stages.core.adapters import Adapters
 from vllm_plugin_zero.stages.core.forward import Forward
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
-from vllm_plugin_zero.stages.options import truncation
-from vllm_plugin_zero.stages.options.logprob_token_ids import LogprobTokenIds
+from vllm_plugin_zero.stages.options import distribution
+from vllm_plugin_zero.stages.options.logprobs import LogprobTokenIds
 
 
 def _scoring(change):
@@ -64,7 +64,9 @@ def named_logprobs(value):
 
 
 def top_k_ignored():
-    return patch.object(truncation, "apply_top_k_top_p", lambda logits, k, p: logits * 0)
+    return patch.object(
+        distribution, "apply_top_k_top_p", lambda logits, k, p: logits * 0
+    )
 
 
 def stale_positions():

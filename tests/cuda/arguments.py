@@ -6,8 +6,7 @@ from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.queries import Query, stop_table
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.stages.grammar.stage import RECENT
-from vllm_plugin_zero.stages.options.logprob_token_ids import NamedTokens
-from vllm_plugin_zero.stages.options.logprobs import ENTRY, LogprobBuffers
+from vllm_plugin_zero.stages.options.logprobs import ENTRY, LogprobBuffers, NamedTokens
 
 ROWS, BATCH, LENGTH, VOCAB = 12, 9, 48, 4  # Few tokens, so that stops do match.
 LARGE_VOCAB = 4200  # More than one block, and no multiple of 32.

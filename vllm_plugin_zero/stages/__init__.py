@@ -1,1 +1,1 @@
-"""What a round can do, one stage in each file. `pipeline.py` has their order."""
+"""What a round can do, in stages. `pipeline.py` has their order."""

@@ -12,27 +12,23 @@ from vllm_plugin_zero.executor.stage import GuidingStage, Workspace
 from vllm_plugin_zero.stages.core.adapters import Adapters
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.commit import Commit
-from vllm_plugin_zero.stages.core.embeddings import Embeddings
-from vllm_plugin_zero.stages.core.forward import Forward
+from vllm_plugin_zero.stages.core.forward import Embeddings, Forward, MRope, Prepare
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
-from vllm_plugin_zero.stages.core.mrope import MRope
 from vllm_plugin_zero.stages.core.parts import EngineParts
-from vllm_plugin_zero.stages.core.prepare import Prepare
 from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
 from vllm_plugin_zero.stages.core.sample import Sample
 from vllm_plugin_zero.stages.core.seeded import Seeded
 from vllm_plugin_zero.stages.families import family_stages
 from vllm_plugin_zero.stages.grammar.stage import Grammar
-from vllm_plugin_zero.stages.options.bad_words import BadWords
-from vllm_plugin_zero.stages.options.bias import Bias
-from vllm_plugin_zero.stages.options.logprob_token_ids import LogprobTokenIds
-from vllm_plugin_zero.stages.options.logprobs import Logprobs
-from vllm_plugin_zero.stages.options.min_p import MinP
-from vllm_plugin_zero.stages.options.penalties import Penalties
+from vllm_plugin_zero.stages.options.distribution import MinP, Temperature, Truncation
+from vllm_plugin_zero.stages.options.logprobs import Logprobs, LogprobTokenIds
+from vllm_plugin_zero.stages.options.processors import (
+    BadWords,
+    Bias,
+    Penalties,
+    ThinkingBudget,
+)
 from vllm_plugin_zero.stages.options.rollout_outputs import RoutedExperts, SamplingMasks
-from vllm_plugin_zero.stages.options.temperature import Temperature
-from vllm_plugin_zero.stages.options.thinking_budget import ThinkingBudget
-from vllm_plugin_zero.stages.options.truncation import Truncation
 from vllm_plugin_zero.stages.reasoning import Reasoning
 
 if TYPE_CHECKING:  # The scheduler imports this module, and needs no speculator.

@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/options/logprob_token_ids.py`."""
+"""Numba kernels for `stages/options/logprobs.py`."""
 
 import torch
 
@@ -6,7 +6,7 @@ from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load
 from vllm_plugin_zero.executor.buffers import COUNT, Batch, Logits, Results, Verdict
 from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.stages.options.logprob_token_ids import NamedTokens
+from vllm_plugin_zero.stages.options.logprobs import NamedTokens
 
 
 def keep_named(

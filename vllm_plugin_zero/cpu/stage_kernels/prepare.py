@@ -1,4 +1,4 @@
-"""Numba kernels for `stages/core/prepare.py`."""
+"""Numba kernels for `stages/core/forward.py`."""
 
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at

@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/options/logprob_token_ids.py`."""
+"""Triton kernels for `stages/options/logprobs.py`."""
 
 import torch
 import triton
@@ -7,7 +7,7 @@ import triton.language as tl
 from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.buffers import Batch, Logits, Results, Verdict
 from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.stages.options.logprob_token_ids import NamedTokens
+from vllm_plugin_zero.stages.options.logprobs import NamedTokens
 
 _COUNT = tl.constexpr(buffers.COUNT)
 

@@ -1,4 +1,4 @@
-"""Triton kernels for `stages/core/prepare.py`."""
+"""Triton kernels for `stages/core/forward.py`."""
 
 import triton
 import triton.language as tl

@@ -1,13 +1,84 @@
-"""The served model's forward pass and logits."""
+"""The served model's inputs, and its forward pass."""
+
+from copy import copy
+from functools import partial
 
 import torch
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.models.interfaces import requires_raw_input_tokens
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
+
+
+class Prepare(VllmStage):
+    """Fills the model's inputs from each request's last token and its drafts.
+
+    A finished or padding request gets the inputs of vLLM's dummy requests: token 0 at the
+    first positions.
+    """
+
+    name = "prepare"
+
+    def run(self, state: RoundState) -> None:
+        self.kernels(self.name).prepare(
+            state.shape, state.batch, self.requests, self.queries.limits, state.inputs
+        )
+        state.model_inputs = {
+            "input_ids": state.inputs.input_ids,
+            "positions": state.inputs.positions,
+            "inputs_embeds": None,
+            "intermediate_tensors": None,
+        }
+
+
+class Embeddings(VllmStage):
+    """A multimodal model takes embeddings, also for the text that it generates."""
+
+    name = "embeddings"
+
+    @classmethod
+    def applies(cls, engine: EngineParts) -> bool:
+        return engine.takes_embeddings
+
+    def run(self, state: RoundState) -> None:
+        inputs, embed = state.model_inputs, self.engine.model_state.dummy_inputs_embeds
+        inputs["inputs_embeds"] = embed(state.shape.tokens, inputs["input_ids"])
+        if not requires_raw_input_tokens(self.engine.model):
+            inputs["input_ids"] = None
+
+
+class MRope(VllmStage):
+    """After the prompt, each axis is the position plus a request's fixed offset."""
+
+    name = "M-RoPE"
+
+    @classmethod
+    def applies(cls, engine: EngineParts) -> bool:
+        return engine.model_state.rope_state is not None
+
+    def set_up(self) -> None:
+        self._rope = rope = copy(self.engine.model_state.rope_state)
+        offsets = rope.prefill_delta
+        rope.prefill_delta = copy(offsets)
+        # An image makes the offset negative, and a finished or padding request is at
+        # position 0. To keep the sum valid, such a request reads 0 from row -1.
+        table = partial(self.queries.add_table, offsets.dtype, dead_row=True)
+        rope.prefill_delta.gpu = table(lambda query: offsets.np[query.row])
+        self._no_prefill = table(lambda query: 0)
+
+    def run(self, state: RoundState) -> None:
+        inputs, rows = state.inputs, state.batch.live_rows
+        self._rope.prepare_positions(
+            rows, inputs.query_start_loc, self._no_prefill, inputs.positions
+        )
+        state.model_inputs["positions"] = self._rope.get_positions(state.shape.tokens)
 
 
 class Forward(VllmStage):
+    """Runs the model, and computes its logits."""
+
     name = "forward"
     serves = ("DefaultModelState",)
 

@@ -1,10 +1,12 @@
-"""Top-k, then top-p."""
+"""The options that shape the distribution which a token is drawn from."""
 
 from collections.abc import Sequence
 
 import torch
 from vllm import SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
+from vllm.v1.worker.gpu.sample.gumbel import apply_temperature
+from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
 from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.shapes import RoundShape
@@ -12,7 +14,43 @@ from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 
 
+class Temperature(VllmStage):
+    """Divides the logits by the temperature, for the stages that need them so."""
+
+    name, optional = "temperature", True
+    fields = ("temperature",)
+
+    def wanted(self, params: SamplingParams) -> bool:
+        # `gumbel_sample` can apply the temperature itself, but `rejection_sample` cannot.
+        return self.engine.most_drafts > 0 and params.temperature not in (0, 1)
+
+    def run(self, state: RoundState) -> None:
+        logits = state.editable_logits()
+        apply_temperature(logits, state.batch.token_rows, self.queries.temperature)
+
+
+class MinP(VllmStage):
+    """Drops the tokens that are much less likely than the best one."""
+
+    name, optional = "min_p", True
+    fields, needs = ("min_p",), ("temperature",)
+
+    def set_up(self) -> None:
+        self._min_p = self.fixed(self.engine.sampler.sampling_states.min_p)
+
+    def wanted(self, params: SamplingParams) -> bool:
+        return params.min_p > 0
+
+    def trial(self) -> Trial:
+        return Trial({"temperature": 2, "min_p": 0.999})
+
+    def run(self, state: RoundState) -> None:
+        apply_min_p(state.editable_logits(), state.batch.token_rows, self._min_p)
+
+
 class Truncation(VllmStage):
+    """Top-k, then top-p."""
+
     name, optional = "truncation", True
     fields, needs = ("top_k", "top_p"), ("temperature",)
 
