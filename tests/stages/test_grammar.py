@@ -290,17 +290,15 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
         # Make them one batch, however their grammars' compiling goes.
         while any(not r.structured_output_request.grammar for r in scheduler.waiting):
             time.sleep(0.01)
-        take, texts = engine.runner._preparations.take_finished, []
+        take, texts = engine.runner._notes._take_prepared, []
 
         def once_all_are_ready(patience):
-            wait(chain(*engine.runner._preparations._futures.values()))
+            wait(chain(*engine.runner._notes._preparing.values()))
             return take(patience)
 
         with (
             patch.object(Matchers, "fill_all", counted),
-            patch.object(
-                engine.runner._preparations, "take_finished", once_all_are_ready
-            ),
+            patch.object(engine.runner._notes, "_take_prepared", once_all_are_ready),
         ):
             while front.has_unfinished_requests():
                 texts += [o.outputs[0].text for o in front.step() if o.finished]

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.sample.sampler import Sampler
@@ -37,14 +38,4 @@ def top_k_scratch() -> list[torch.Tensor]:
     Each release names them differently, so this takes all that the module's
     dictionaries hold.
     """
-    found: list[torch.Tensor] = []
-    pending = [v for name, v in vars(topk_topp_triton).items() if name != "__builtins__"]
-    while pending:
-        match pending.pop():
-            case dict() as table:
-                pending += table.values()
-            case tuple() | list() as values:
-                pending += values
-            case torch.Tensor() as tensor:
-                found.append(tensor)
-    return found
+    return [*filter(torch.is_tensor, tree_leaves(vars(topk_topp_triton)))]

@@ -1,7 +1,6 @@
 """Shares a round's masks among threads, if they are costly enough for that to pay."""
 
 import time
-from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
@@ -29,12 +28,12 @@ class MaskThreads:
         """Call `work` with parts of `range(requests)` that cover it."""
         costly = self._mask_seconds >= COSTLY_MASK_SECONDS
         threads = min(requests, self._device.host_threads) if costly else 1
-        parts = deque(range(first, requests, threads) for first in range(threads))
-        others = [self._pool.submit(_claim, work, parts) for _ in range(threads - 1)]
-        seconds = _claim(work, parts)
-        for other in others:
-            if not other.cancel():  # A thread that has not started may have no core.
-                seconds += other.result()
+        own, *parts = (range(first, requests, threads) for first in range(threads))
+        futures = {part: self._pool.submit(_timed, work, part) for part in parts}
+        seconds = _timed(work, own)
+        for part, future in futures.items():
+            # A thread that has not started may have no core, so take its part back.
+            seconds += _timed(work, part) if future.cancel() else future.result()
         each = seconds / (requests * masks_each)
         self._mask_seconds += _SMOOTHING * (each - self._mask_seconds)
 
@@ -42,13 +41,9 @@ class MaskThreads:
         self._pool.shutdown()
 
 
-def _claim(work: Work, parts: deque[range]) -> float:
+def _timed(work: Work, part: range) -> float:
     """Returns the processor time, which leaves out any wait for the GIL."""
     start = time.thread_time()
     with torch.inference_mode():  # Inference mode is set for each thread.
-        while True:
-            try:
-                part = parts.popleft()
-            except IndexError:
-                return time.thread_time() - start
-            work(part)
+        work(part)
+    return time.thread_time() - start

@@ -4,7 +4,7 @@ A mask takes xgrammar a few microseconds, and vLLM's Python around it several ti
 as long.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -38,14 +38,10 @@ def accept(
     matchers: Sequence[GrammarMatcher], tokens: Sequence[Sequence[int]]
 ) -> list[int]:
     """Advance each matcher until it rejects a token. Returns how many each took."""
-    taken, position = [0] * len(matchers), 0
-    live = [i for i, own in enumerate(tokens) if own]
-    while live:
-        live = _accept_at(position, live, matchers, tokens)
-        position += 1
+    taken = [0] * len(matchers)
+    for live in _accepting(matchers, tokens):
         for i in live:
-            taken[i] = position
-        live = [i for i in live if len(tokens[i]) > position]
+            taken[i] += 1
     return taken
 
 
@@ -59,10 +55,8 @@ def fill(
     _BATCH.batch_fill_next_token_bitmask(matchers, masks, first_rows)
     if not (count := len(drafts[0])):
         return
-    taken, live = [0] * len(matchers), [*range(len(matchers))]
-    for position in range(count):
-        if not (live := _accept_at(position, live, matchers, drafts)):
-            break
+    taken = [0] * len(matchers)
+    for live in _accepting(matchers, drafts):
         for i in live:
             taken[i] += 1
         rows = [first_rows[i] + taken[i] for i in live]
@@ -73,14 +67,15 @@ def fill(
         words[row + valid + 1 : row + count + 1] = -1  # After a rejection, as in vLLM.
 
 
-def _accept_at(
-    position: int,
-    live: list[int],
-    matchers: Sequence[GrammarMatcher],
-    tokens: Sequence[Sequence[int]],
-) -> list[int]:
-    """The places in `live` whose matcher has accepted its token at `position`."""
-    verdicts = _BATCH.batch_accept_token(
-        [matchers[i] for i in live], [tokens[i][position] for i in live]
-    )
-    return [*compress(live, verdicts)]
+def _accepting(
+    matchers: Sequence[GrammarMatcher], tokens: Sequence[Sequence[int]]
+) -> Iterator[list[int]]:
+    """For each position in turn, the indices of the matchers that took their token."""
+    position, live = 0, [*range(len(matchers))]
+    while live := [i for i in live if position < len(tokens[i])]:
+        verdicts = _BATCH.batch_accept_token(
+            [matchers[i] for i in live], [tokens[i][position] for i in live]
+        )
+        if live := [*compress(live, verdicts)]:
+            yield live
+        position += 1
