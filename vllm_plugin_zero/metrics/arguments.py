@@ -49,10 +49,8 @@ def get_mlu_metrics(
     if mm_kwargs is not None and not isinstance(mm_kwargs, Mapping):
         raise ValueError(f"mm_kwargs={mm_kwargs!r} must map column names to values")
 
-    iterations, environment = (
-        _from(metrics_idx_start, iterations),
-        self.metric.environment(),
-    )
+    iterations = _from(metrics_idx_start, iterations)
+    environment = self.metric.environment()
     shown = iterations[-1:] if show_per_iter else iterations
 
     def seen(column: str) -> list[Any]:

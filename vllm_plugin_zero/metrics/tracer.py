@@ -8,15 +8,32 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
+import torch
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
 from vllm_plugin_zero.engine.messages import get_plan, get_record
 from vllm_plugin_zero.engine.work import Row, burst_rows, computed_tokens
 from vllm_plugin_zero.hijack import apply_hijack
-from vllm_plugin_zero.metrics.clocks import Clock
 from vllm_plugin_zero.metrics.steps import Step
 from vllm_plugin_zero.worker.outputs import amended
+
+
+class _HostEvent:
+    """A CUDA event's stand-in on the CPU, where the calling thread runs a stock step."""
+
+    def record(self) -> None:
+        self._time = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "_HostEvent") -> float:
+        return 1e3 * (end._time - self._time)
+
+
+def _between(first: Any, second: Any) -> float:
+    return first.elapsed_time(second) / 1e3
 
 
 @dataclass
@@ -42,8 +59,13 @@ class Tracer:
     A server never asks for a trace, so it never has one to grow.
     """
 
-    def __init__(self, wrapper: Any, clock: Clock | None) -> None:
-        self._clock = clock
+    def __init__(self, wrapper: Any, on_device: bool) -> None:
+        events = {
+            "cuda": partial(torch.cuda.Event, enable_timing=True),
+            "cpu": _HostEvent,
+        }
+        # Events mark the device's work, and are read only once it has passed them.
+        self._event: Any = events.get(wrapper.worker.device.type) if on_device else None
         self._lock = threading.Lock()  # Outputs may be read on another thread.
         self._open: _OpenStep | None = None
         self._unread: deque[_OpenStep] = deque()  # Until the device passes their marks.
@@ -61,7 +83,7 @@ class Tracer:
         wrap(wrapper, "sample_tokens", self.sample_tokens)
         if self._device is not None:
             wrap(runner, "before_stock_step", self.lead)
-        if clock is not None and getattr(runner, "supports_mm_inputs", False):
+        if self._event and getattr(runner, "supports_mm_inputs", False):
             wrap(runner.model_state, "execute_mm_encoder", self.encode)
 
     def execute_model(self, original: Any, scheduler_output: SchedulerOutput) -> Any:
@@ -98,14 +120,17 @@ class Tracer:
 
     def take(self) -> list[Step]:
         with self._lock:
-            if self._clock is not None and self._unread:
-                self._clock.wait(self._unread[-1].end_mark)
+            if self._event and self._unread and not self._unread[-1].end_mark.query():
+                self._unread[-1].end_mark.synchronize()
             self._read_marks()
             steps, self._steps, self._anchor = self._steps, [], None
         return steps
 
     def _mark(self) -> Any:
-        return None if self._clock is None else self._clock.mark()
+        if self._event is None:
+            return None
+        (event := self._event()).record()
+        return event
 
     def _follow_requests(self, step: SchedulerOutput) -> None:
         for request_id in chain(step.finished_req_ids, step.preempted_req_ids or ()):
@@ -145,20 +170,17 @@ class Tracer:
         return amended(output, finish) if has_rows else output
 
     def _read_marks(self) -> None:
-        clock = self._clock
-        while self._unread and (clock is None or clock.reached(self._unread[0].end_mark)):
+        while self._unread and (not self._event or self._unread[0].end_mark.query()):
             step = self._unread.popleft()
             start = seconds = encoder = None
-            if clock is not None:
+            if self._event:
                 # Events have no absolute time, so each is placed after the one before.
                 mark, when = self._anchor or (step.start_mark, step.launched)
-                start = max(when + clock.between(mark, step.start_mark), step.launched)
+                start = max(when + _between(mark, step.start_mark), step.launched)
                 self._anchor = step.start_mark, start
-                seconds = step.burst_seconds or clock.between(
-                    step.start_mark, step.end_mark
-                )
+                seconds = step.burst_seconds or _between(step.start_mark, step.end_mark)
                 if step.encoder_marks:
-                    encoder = sum(clock.between(*marks) for marks in step.encoder_marks)
+                    encoder = sum(_between(*marks) for marks in step.encoder_marks)
             host = step.launched, step.launch_seconds, step.done
             replayed = step.burst_seconds is not None and not self._eager
             self._steps.append(

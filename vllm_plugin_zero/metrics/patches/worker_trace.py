@@ -25,14 +25,11 @@ def apply() -> None:
 def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) -> Any:
     # Imported late: they pull in modules that a CPU worker must first prepare for.
     from vllm_plugin_zero.metrics import hardware
-    from vllm_plugin_zero.metrics.clocks import device_clock
     from vllm_plugin_zero.metrics.tracer import Tracer
 
     worker = self.worker
     if command == "start":
-        self._zero_tracer = Tracer(
-            self, device_clock(worker.device) if on_device else None
-        )
+        self._zero_tracer = Tracer(self, on_device)
         return hardware.describe(worker)
     if command == "take":
         steps = self._zero_tracer.take()
