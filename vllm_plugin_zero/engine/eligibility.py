@@ -1,7 +1,5 @@
 """The engines that cannot burst. Each check names its reason, or returns None."""
 
-from collections.abc import Mapping
-
 from vllm import envs
 from vllm.config import CUDAGraphMode, VllmConfig
 
@@ -18,10 +16,6 @@ _CONNECTORS = (
     *("ExampleConnector", "DecodeBenchConnector"),
 )
 _VERIFIERS = "standard", "block"
-
-
-def _first_reason(checks: Mapping[str, object]) -> str | None:
-    return next((reason for reason, applies in checks.items() if applies), None)
 
 
 def config_blocker(config: VllmConfig) -> str | None:
@@ -47,33 +41,32 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
     method = speculation and speculation.method
     verifier = speculation and speculation.rejection_sample_method
     connector = config.kv_transfer_config and config.kv_transfer_config.kv_connector
-    return _first_reason(
-        {
-            "pooling model": model.runner_type != "generate",
-            "diffusion model": config.diffusion_config is not None,
-            "encoder-decoder model": model.is_encoder_decoder,
-            "reference sliding window": model.rswa_window is not None,
-            "--scheduler-cls": not has_our_scheduler(config),
-            "--data-parallel-size with experts": (
-                config.parallel_config.data_parallel_size > 1 and model.is_moe
-            ),
-            f"--speculative-config.method {method}": method and not drafter_class(config),
-            f"--speculative-config.rejection_sample_method {verifier}": (
-                verifier and verifier not in _VERIFIERS
-            ),
-            f"--kv-transfer-config.kv_connector {connector}": (
-                connector and connector not in _CONNECTORS
-            ),
-            # vLLM also sets this flag for block drafters, which ignore it.
-            "--speculative-config.parallel_drafting": (
-                speculation
-                and speculation.parallel_drafting
-                and method not in ("dflash", "dspark")
-            ),
-            "--speculative-config.enforce_eager": (
-                speculation and speculation.enforce_eager and not model.enforce_eager
-            ),
-            "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
-            "no batch size to record": not all(batch_sizes(config).values()),
-        }
-    )
+    checks = {
+        "pooling model": model.runner_type != "generate",
+        "diffusion model": config.diffusion_config is not None,
+        "encoder-decoder model": model.is_encoder_decoder,
+        "reference sliding window": model.rswa_window is not None,
+        "--scheduler-cls": not has_our_scheduler(config),
+        "--data-parallel-size with experts": (
+            config.parallel_config.data_parallel_size > 1 and model.is_moe
+        ),
+        f"--speculative-config.method {method}": method and not drafter_class(config),
+        f"--speculative-config.rejection_sample_method {verifier}": (
+            verifier and verifier not in _VERIFIERS
+        ),
+        f"--kv-transfer-config.kv_connector {connector}": (
+            connector and connector not in _CONNECTORS
+        ),
+        # vLLM also sets this flag for block drafters, which ignore it.
+        "--speculative-config.parallel_drafting": (
+            speculation
+            and speculation.parallel_drafting
+            and method not in ("dflash", "dspark")
+        ),
+        "--speculative-config.enforce_eager": (
+            speculation and speculation.enforce_eager and not model.enforce_eager
+        ),
+        "VLLM_COMPUTE_NANS_IN_LOGITS": envs.VLLM_COMPUTE_NANS_IN_LOGITS,
+        "no batch size to record": not all(batch_sizes(config).values()),
+    }
+    return next((reason for reason, applies in checks.items() if applies), None)
