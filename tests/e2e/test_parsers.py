@@ -9,6 +9,7 @@ import torch
 import transformers
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
+from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.parser.parser_manager import ParserManager
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.v1.engine import EngineCoreOutput, EngineCoreRequest, FinishReason
@@ -223,6 +224,23 @@ def test_each_token_has_its_own_text_and_nothing_else_changes(tokenizer, options
         assert not rest and not any(piece.finished() for piece in earlier)
         assert last.finish_reason == end.finish_reason
         assert last.stop_reason == end.stop_reason
+
+
+def test_a_reader_that_leaves_closes_vllms_stream(tokenizer):
+    """That is how vLLM learns to abort the request."""
+
+    async def outputs():
+        delta = CompletionOutput(0, "a b", tokenizer.encode("a b"), None, None)
+        yield RequestOutput("a", None, [5], None, [delta], finished=False)
+
+    async def leave():
+        source = outputs()
+        pieces = split(source, SamplingParams(), tokenizer)
+        await anext(pieces)
+        await pieces.aclose()
+        assert source.ag_frame is None
+
+    asyncio.run(leave())
 
 
 # The model hesitates until this position, so prompts of different lengths have their
