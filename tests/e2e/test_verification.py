@@ -16,6 +16,7 @@ from vllm_plugin_zero.stages.core import sample
 PROMPT, TEMPERATURE, TOP_K, SEEDS = [11, 23, 42], 0.8, 3, 4000
 # Prefill samples the first token, a draft stands for each of the next two.
 LENGTH = 3
+BATCH = 50
 
 
 @pytest.fixture(scope="module")
@@ -55,12 +56,13 @@ def p_value(llama, draft, expected, drafts, **more):
         for seed in range(SEEDS)
     ]
     config |= {"method": "draft_model"} | more
-    with Engine(llama, speculative_config=config, kv_cache_memory_bytes=1 << 26) as zero:
+    room = {"max_num_seqs": BATCH, "kv_cache_memory_bytes": 1 << 26}
+    with Engine(llama, speculative_config=config, **room) as zero:
         seen = Counter()
         # A waiting request would turn most steps into stock steps.
-        for first in range(0, SEEDS, 16):
-            answers = zero.generate([PROMPT] * 16, params[first : first + 16])
-            assert zero.stats["burst_tokens"] == 16 * (LENGTH - 1)
+        for first in range(0, SEEDS, BATCH):
+            answers = zero.generate([PROMPT] * BATCH, params[first : first + BATCH])
+            assert zero.stats["burst_tokens"] == BATCH * (LENGTH - 1)
             seen.update(tuple(answer.tokens) for answer in answers)
     # Outputs that cannot happen show up as a shortfall of the others.
     statistic = sum(
@@ -116,7 +118,7 @@ def test_a_wrong_verifier_is_caught(llama, draft, expected):
 
     def assumes_a_flat_draft(logits, draft_logits, *args, **kwargs):
         flat = SimpleNamespace(
-            values=logits.new_zeros(16, 2, models.VOCAB), row_mapping=None
+            values=logits.new_zeros(BATCH, 2, models.VOCAB), row_mapping=None
         )
         return verify(logits, flat, *args, **kwargs)
 
