@@ -10,6 +10,7 @@ registry = import_module("vllm.model_executor.models.registry")
 for name in (
     f"vllm_plugin_zero.{device}.worker",
     "vllm_plugin_zero.scheduler.scheduler",
+    "vllm.compilation.backends",
     "vllm.entrypoints.cli.main",
     "vllm.entrypoints.cli.serve",
     "vllm.entrypoints.cli.benchmark.main",
