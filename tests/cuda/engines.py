@@ -21,6 +21,7 @@ UNCOMPILED = {
     "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
     "kernel_config": {
         "enable_jit_warmup": False,
+        "enable_cutedsl_warmup": False,
         "enable_flashinfer_autotune": False,
         "moe_backend": "triton",  # FlashInfer would download its kernels.
     },
