@@ -48,7 +48,7 @@ doctor: install
 	$(BIN)/vllm-zero doctor $(ARGS)
 
 contract: install
-	$(BIN)/python -m vllm_plugin_zero.upstream.contract
+	$(BIN)/python tools/record_contract.py
 
 bench: install
 	$(BIN)/python -m benchmarks.decode $(ARGS)

@@ -1,7 +1,6 @@
 """Finds the features that a change within a supported release of vLLM puts at risk.
 
 contract.toml lists the entries, and digests.json what they are in each release.
-`python -m vllm_plugin_zero.upstream.contract` records those of the installed one.
 """
 
 import json
@@ -11,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
 
 from vllm_plugin_zero.upstream import kernels, source
-from vllm_plugin_zero.upstream.releases import SUPPORTED, installed_release
+from vllm_plugin_zero.upstream.releases import installed_release
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -86,20 +85,3 @@ def _features(config: "VllmConfig") -> dict[str, object]:
         "routed experts": config.aux_output_config.enable_return_routed_experts,
         "sampling masks": model.return_sampling_mask,
     }
-
-
-def _record() -> None:
-    current = {str(e): source.digest(e.module, e.name) for e in entries()}
-    missing = [name for name, digest in current.items() if digest is None]
-    if missing and installed_release() == SUPPORTED[-1]:  # An older one may lack a model.
-        raise SystemExit(f"vLLM {installed_release()} lacks {', '.join(missing)}")
-    for part in get_args(Part):
-        for entry in changed(part):
-            print(f"Review {entry}: {entry.feature} ({part})")
-    recorded = json.loads(DIGESTS.read_text("utf-8")) | {installed_release(): current}
-    kept = {release: recorded[release] for release in SUPPORTED if release in recorded}
-    DIGESTS.write_text(json.dumps(kept, indent=1) + "\n", "utf-8")
-
-
-if __name__ == "__main__":
-    _record()
