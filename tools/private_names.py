@@ -133,9 +133,9 @@ def main() -> int:
     for path in sorted(PACKAGE.rglob("*.py")):
         for check, exempt, advice in (
             (foreign_names, "upstream", "belongs in upstream/"),
-            (bare_patches, "hijack", "must be patched through the hijack registry"),
+            (bare_patches, "hijack.py", "must be patched through the hijack registry"),
         ):
-            if PACKAGE / exempt not in path.parents:
+            if not path.is_relative_to(PACKAGE / exempt):
                 problems += [
                     f"{path.relative_to(PACKAGE.parent)}:{line}: {name} {advice}"
                     for line, name in sorted(check(path.read_text("utf-8")))

@@ -108,7 +108,6 @@ def _patch_for_our_platforms() -> None:
         handlers,
         start,
         stop_sequences,
-        undecodable,
     )
     from vllm_plugin_zero.upstream import patches
 
@@ -116,7 +115,6 @@ def _patch_for_our_platforms() -> None:
     start.keep_quiet_about_our_scheduler()
     stop_sequences.apply()
     admission.apply()
-    undecodable.apply()
     failed_requests.apply()
     handlers.apply()
     stat_loggers.apply()

@@ -111,7 +111,7 @@ def test_an_adapter_that_cannot_be_loaded_ends_its_request_alone(server):
 
 
 def test_vllm_still_decodes_a_request_unguarded():
-    """Once this fails on every release, `serving/undecodable.py` can go."""
+    """Once this fails on every release, `refuse_undecodable` can go."""
     source = textwrap.dedent(inspect.getsource(EngineCoreProc.process_input_sockets))
     guarded = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Try)]
     assert "add_request_decoder.decode(" in source

@@ -8,13 +8,13 @@ from types import ModuleType
 import pytest
 
 from vllm_plugin_zero.hijack import (
+    MODULES,
     HijackError,
     apply_hijack,
     hijacked,
     list_hijacks,
     undo_hijack,
 )
-from vllm_plugin_zero.hijack.registry import MODULES
 
 
 class Base:

@@ -24,7 +24,7 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend_within
 from vllm_plugin_zero.cpu.patches import custom_ops, linear, norm, rotary
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.upstream import names
 
 

@@ -13,7 +13,7 @@ from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.input_processor import InputProcessor
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.serving import engine_admission
 from vllm_plugin_zero.serving.request_limits import validate, validate_values
 
@@ -22,6 +22,7 @@ def apply() -> None:
     reason = "refuse a request that would raise inside the engine"
     apply_hijack(InputProcessor, "process_inputs", _process, mode="wrap", reason=reason)
     engine_admission.require(validate_values)
+    engine_admission.refuse_undecodable()
 
 
 def _process(

@@ -7,13 +7,14 @@ its requests. vLLM's engine ends just the one request if preparing it raises.
 from collections.abc import Callable
 from typing import Any
 
+import msgspec
 from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core import EngineCore
+from vllm.v1.serial_utils import MsgpackDecoder
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
-from vllm_plugin_zero.serving.undecodable import Undecodable
+from vllm_plugin_zero.hijack import apply_hijack
 
 # Raises `VLLMValidationError`. It runs on the thread that reads the engine's input.
 Check = Callable[[EngineCoreRequest, ModelConfig], None]
@@ -31,8 +32,45 @@ def require(check: Check) -> None:
 def _admit(
     original: Callable[..., Any], self: EngineCore, request: EngineCoreRequest
 ) -> Any:
-    if isinstance(request, Undecodable):
+    if isinstance(request, _Undecodable):
         raise VLLMValidationError(request.cause)
     for check in _checks:
         check(request, self.vllm_config.model_config)
     return original(self, request)
+
+
+class _Undecodable(msgspec.Struct):
+    """Stands in for a request until `_admit` refuses it."""
+
+    # vLLM addresses the error by these two.
+    request_id: str
+    client_index: int
+    cause: str
+
+
+def refuse_undecodable() -> None:
+    """End a request that the engine cannot decode, and let the engine read the next.
+
+    `SamplingParams` checks its values as it is decoded, and the Rust frontend leaves some
+    of those checks out. The error would end the thread that reads the engine's input, and
+    with it the server. This can go once vLLM catches that error.
+    """
+    reason = "end only the request that the engine cannot decode"
+    apply_hijack(MsgpackDecoder, "decode", _decode, mode="wrap", reason=reason)
+
+
+def _decode(original: Callable[..., Any], self: MsgpackDecoder, bufs: Any) -> Any:
+    try:
+        return original(self, bufs)
+    except (VLLMValidationError, msgspec.ValidationError) as error:
+        if self.decoder.type is not EngineCoreRequest:
+            raise
+        # A request travels as an array of its fields, perhaps without the last ones.
+        values = msgspec.msgpack.decode(bufs[0], type=list[msgspec.Raw])
+        sent = dict(zip(EngineCoreRequest.__struct_fields__, values, strict=False))
+        client = sent.get("client_index")
+        return _Undecodable(
+            msgspec.msgpack.decode(sent["request_id"]),
+            0 if client is None else msgspec.msgpack.decode(client),
+            str(error),
+        )

@@ -8,7 +8,7 @@ from typing import Any
 
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 def apply() -> None:

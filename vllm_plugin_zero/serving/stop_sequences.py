@@ -16,7 +16,7 @@ from vllm.v1.core.sched import scheduler
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.serving import engine_admission
 from vllm_plugin_zero.stop_sequences import OPTION, match, stop_sequences, validate
 

@@ -13,7 +13,7 @@ from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.upstream import names
 
 

@@ -11,7 +11,7 @@ from unittest.mock import MagicMock  # noqa: TID251 (an inert object, not a patc
 import torch
 from torch.overrides import TorchFunctionMode
 
-from vllm_plugin_zero.hijack.registry import MODULES, apply_hijack, hijacked
+from vllm_plugin_zero.hijack import MODULES, apply_hijack, hijacked
 
 _READS = "item", "tolist", "cpu", "__float__", "__int__", "__bool__"
 # They link against the driver. vLLM offers a backend only if it can import its kernels.

@@ -11,7 +11,7 @@ from vllm.model_executor.models import registry
 from vllm.v1.attention.backend import AttentionBackend
 from vllm.v1.worker.gpu.model_states.interface import ModelState
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 _KINDS = AttentionLayerBase, AttentionBackend, ModelState
 

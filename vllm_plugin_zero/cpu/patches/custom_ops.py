@@ -7,7 +7,7 @@ import torch
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.refusals import refusal
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.upstream import names
 
 

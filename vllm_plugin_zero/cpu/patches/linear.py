@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 
 from vllm_plugin_zero.cpu.kernels.linear import linear
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 class Redirect(TorchFunctionMode):

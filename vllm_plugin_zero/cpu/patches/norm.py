@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.layers.layernorm import RMSNorm
 
 from vllm_plugin_zero.cpu.kernels.pointwise import rms_norm
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 def apply() -> None:

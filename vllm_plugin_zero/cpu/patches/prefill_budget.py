@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.upstream import names
 
 # In `additional_config`, if the user left the size of prefill chunks open.

@@ -14,7 +14,7 @@ from vllm.model_executor.layers.rotary_embedding.mrope import (
 )
 
 from vllm_plugin_zero.cpu.kernels.pointwise import mix_angles, rotate
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 def apply() -> None:

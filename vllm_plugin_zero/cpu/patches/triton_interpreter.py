@@ -11,7 +11,7 @@ from typing import Any
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 _interpreted = cache(InterpretedFunction)
 

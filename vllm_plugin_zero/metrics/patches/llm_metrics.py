@@ -9,7 +9,7 @@ from typing import Any
 from vllm import LLM
 
 from vllm_plugin_zero.config import Switches
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.metrics.arguments import get_mlu_metrics
 from vllm_plugin_zero.metrics.recorder import Metric
 from vllm_plugin_zero.upstream import names

@@ -13,7 +13,7 @@ from vllm.v1.metrics.loggers import StatLoggerManager
 
 from vllm_plugin_zero.engine.messages import STATS_KEY
 from vllm_plugin_zero.engine.setup import has_our_scheduler
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.metrics.prometheus import ZeroMetrics
 
 

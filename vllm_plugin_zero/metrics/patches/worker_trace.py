@@ -9,7 +9,7 @@ from typing import Any
 
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 def apply() -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.upstream.releases import installed_release
 
 _OLD = installed_release() == "0.35"

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 def apply() -> None:

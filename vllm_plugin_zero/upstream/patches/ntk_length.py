@@ -10,7 +10,7 @@ from collections.abc import Callable
 from vllm.config import ModelConfig
 from vllm.transformers_utils.config import iter_rope_parameters
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.log import logger
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.hijack.registry import apply_hijack, hijacked
+from vllm_plugin_zero.hijack import apply_hijack, hijacked
 
 _REASON = "do not pad a one-token prompt of a recurrent model with drafts"
 

@@ -11,7 +11,7 @@ from vllm.utils.async_utils import run_in_loop
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 
 def is_needed() -> bool:

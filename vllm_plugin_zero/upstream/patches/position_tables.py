@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 # What vLLM's models call their learned position embeddings.
 _LEARNED = "wpe", "position_embeddings", "embed_positions"

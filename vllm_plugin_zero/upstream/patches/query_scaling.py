@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from vllm.config import ModelConfig
 
-from vllm_plugin_zero.hijack.registry import apply_hijack
+from vllm_plugin_zero.hijack import apply_hijack
 
 HOOK = "_try_verify_and_update_model_config"
 

@@ -1,4 +1,7 @@
-"""Applies, lists and undoes patches of named attributes."""
+"""Reversible patches, for the few places where vLLM offers no hook.
+
+A patch lives with the feature that needs it, in a module with an `apply()`.
+"""
 
 import functools
 import inspect
