@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
@@ -109,7 +109,7 @@ class Engine:
         }
 
     def outputs(self, prompts, params):
-        prompts = [{"prompt_token_ids": prompt} for prompt in prompts]
+        prompts = [p if isinstance(p, dict) else {"prompt_token_ids": p} for p in prompts]
         with self.counting():
             return self.llm.generate(prompts, params, use_tqdm=False)
 
@@ -119,17 +119,28 @@ class Engine:
 
     @contextmanager
     def bursts_of(self, rounds, drafts=None):
-        """Shorten bursts, and fix their drafts, without starting another engine."""
-        # The very first burst is one round. Sampling masks need a temperature and top-k.
+        """Shorten bursts, and fix their drafts, without starting another engine.
+
+        By default the engine chooses among a speculative config's drafts, and makes none
+        of its own. `drafts` may also be a function of nothing, or "chosen".
+        """
+        # Sampling masks need a temperature and top-k.
         masks = self.runner.model_config.return_sampling_mask
         self.generate([[5, 6]], greedy(12, temperature=float(masks), top_k=int(masks)))
-        pacer, tuner = self.scheduler.pacer, self.scheduler.planner.tuner
-        switches = replace(pacer.switches, max_rounds=rounds)
-        choose = tuner.choose if drafts is None else lambda batch_size: drafts
-        with (
-            patch.object(pacer, "switches", switches),
-            patch.object(tuner, "choose", choose),
-        ):
+        planner = self.scheduler.planner
+        if drafts is None:
+            drafts = "chosen" if self.scheduler.num_spec_tokens else 0
+
+        def choose(batch_size, most, guided):
+            return min(drafts() if callable(drafts) else drafts, most)
+
+        switches = replace(planner.pacer.switches, max_rounds=rounds)
+        with ExitStack() as stack:
+            stack.enter_context(patch.object(planner.pacer, "switches", switches))
+            if drafts != "chosen":
+                limits = replace(planner.limits, always_widest=0, round_by_round=0)
+                stack.enter_context(patch.object(planner, "limits", limits))
+                stack.enter_context(patch.object(planner.tuner, "choose", choose))
             yield
 
     @contextmanager

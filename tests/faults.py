@@ -8,6 +8,7 @@ from vllm_plugin_zero.stages.core.adapters import Adapters
 from vllm_plugin_zero.stages.core.forward import Forward
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
+from vllm_plugin_zero.stages.drafters.text import TextDrafts
 from vllm_plugin_zero.stages.options import distribution
 from vllm_plugin_zero.stages.options.logprobs import LogprobTokenIds
 
@@ -108,3 +109,32 @@ def wrong_draft_head():
 
 def later_drafts_skipped():
     return patch("vllm_plugin_zero.upstream.speculator.run_decode_pass", lambda *a: None)
+
+
+def later_positions_wrong():
+    """Only a round with drafts scores more than one position of a request."""
+    run = Forward.run
+
+    def changed(stage, state):
+        run(stage, state)
+        if state.shape.drafts:
+            later = state.batch.token_steps[:, None] > 0
+            wrong = torch.where(later, state.logits.roll(1, -1), state.logits)
+            state.raw_logits = state.logits = wrong
+
+    return patch.object(Forward, "run", changed)
+
+
+def no_drafts_made():
+    return patch.object(TextDrafts, "_propose")
+
+
+def host_read_with_drafts():
+    run = Forward.run
+
+    def changed(stage, state):
+        run(stage, state)
+        if state.shape.drafts:
+            state.logits.max().item()
+
+    return patch.object(Forward, "run", changed)

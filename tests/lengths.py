@@ -42,7 +42,7 @@ class LengthWatch:
         steps, self._steps = self._steps, []
         for lengths, done, bounds, rows, exact in steps:
             lengths = lengths.cpu().numpy()
-            if not self._runner.num_speculative_steps:
+            if not self._runner.executor.round.workspace.requests.num_drafts:
                 # vLLM then trusts every bound. A finished request's result is dropped.
                 exact = exact | (done.cpu().numpy()[rows] == 0)
             assert (bounds >= lengths).all(), (bounds, lengths)

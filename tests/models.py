@@ -199,3 +199,18 @@ def image_prompt():
         "prompt": "see ~ here",
         "multi_modal_data": {"image": Image.new("RGB", (16, 16), "red")},
     }
+
+
+def save_tape(folder, tokenizer, tape, **shape):
+    """A GPT-2 whose position embeddings spell `tape`, whatever the prompt holds."""
+    shape = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 256} | shape
+    ids = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_token_id)
+    config = transformers.GPT2Config(vocab_size=len(tokenizer), **shape, **ids)
+    torch.manual_seed(0)
+    model = transformers.GPT2LMHeadModel(config).requires_grad_(False)
+    words = model.transformer.wte.weight
+    words.copy_(torch.nn.functional.layer_norm(words, [config.n_embd]))
+    model.transformer.wpe.weight[: len(tape) - 1] = 100 * words[tape[1:]]
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

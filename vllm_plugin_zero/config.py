@@ -18,6 +18,7 @@ SWITCH_VARIABLES = {
     "VLLM_ZERO_MAX_ROUNDS": "max_rounds",
     "VLLM_ZERO_BURST_MS": "burst_ms",
     "VLLM_ZERO_STOCK_DRAFTS": "stock_drafts",
+    "VLLM_ZERO_SHARED_DRAFTS": "shared_drafts",
     "VLLM_LATENCY_DEBUG": "latency_debug",
     "VLLM_LATENCY_DEBUG_NO_DEVICE": "latency_debug_no_device",
 }
@@ -57,6 +58,7 @@ class Switches:
     latency_debug: bool = False
     latency_debug_no_device: bool = False
     stock_drafts: bool = False
+    shared_drafts: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

@@ -34,6 +34,21 @@ def test_a_sound_installation():
         assert line in result.stdout
 
 
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    ("words", "drafts"),
+    [
+        ([], "up to 7 drafts from a request's own text."),
+        (["VLLM_ZERO_SHARED_DRAFTS=1"], "up to 7 drafts from a request's own text and"),
+        (["VLLM_ZERO_STOCK_DRAFTS=1"], "no drafts (VLLM_ZERO_STOCK_DRAFTS)"),
+    ],
+)
+def test_it_says_whether_rounds_would_draft(llama, capsys, words, drafts):
+    with patch.dict(os.environ):
+        assert main(["doctor", *words, "vllm", "serve", llama]) == 0
+    assert f"Drafts: Its rounds would make {drafts}" in capsys.readouterr().out
+
+
 def test_each_problem_is_named():
     env = {"VLLM_ZERO_MAX_ROUNDS": "many", "VLLM_PLUGINS": "other"}
     status, text = forked.run("vllm-zero", "doctor", **env)

@@ -2,9 +2,11 @@
 
 import torch
 
+from vllm_plugin_zero.cpu.stage_kernels.text_drafts import share as share_on_cpu
 from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.queries import Query, stop_table
 from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.stages.drafters.text import REACH, Shared, Text
 from vllm_plugin_zero.stages.grammar.stage import RECENT
 from vllm_plugin_zero.stages.options.logprobs import ENTRY, LogprobBuffers, NamedTokens
 
@@ -63,7 +65,7 @@ def verdict(width, vocab=VOCAB):
 
 
 def results(width):
-    results = buffers.Results.allocate(BATCH, 3, width, "cpu")
+    results = buffers.Results.allocate(BATCH, 3, 3 * width, "cpu")
     results.data[:, [buffers.COUNT, buffers.ROUNDS]] = ints(0, 3, BATCH, 1)
     return results
 
@@ -108,7 +110,7 @@ def commit(width):
         length_limit=state.total_len + ints(1, 8, ROWS),
         done=torch.zeros(ROWS, dtype=torch.int32),
     )
-    proposed = ints(0, width + 2, ROWS)
+    proposed = buffers.Proposals(ints(0, width + 2, ROWS), ints(0, 17, ROWS))
     return shape(width), members, accepted, proposed, state, limits, results(width)
 
 
@@ -131,7 +133,43 @@ def find_states(width):
 
 def measure_ngram(width):
     scores, total_len = longs(-200, 200, BATCH, width).clamp(min=0), ints(50, 60, ROWS)
-    return rows_with_gaps(), scores, total_len, ints(0, 9, BATCH), width, LENGTH + 1
+    lens, matches = ints(0, 9, BATCH), ints(0, 9, ROWS)
+    return rows_with_gaps(), scores, total_len, lens, matches, width, LENGTH + 1
+
+
+def texts(width):
+    """One width shares answers, and in another the text is longer than the search."""
+    state, searched = requests(7), 32 if width == 1 else 64
+    state.token_ids[::3, 11] = VOCAB  # An image's placeholder.
+    state.total_len[:2] = ints(1, 9, 2)
+    known = (state.total_len - ints(0, 9, ROWS)).clamp(min=0) * ints(0, 2, ROWS)
+    copy = ints(0, VOCAB, ROWS, searched)
+    for row, length in enumerate(known.tolist()):
+        places = torch.arange(max(length - searched, 0), length)
+        copy[row, places % searched] = state.token_ids[row, places]
+    text = Text(known, copy, searched, ints(0, 9, ROWS), ints(0, 9, ROWS))
+    slots = 4096 * (width == 5)
+    factors = longs(0, 2**62, REACH) * 2 + 1
+    shared = Shared(longs(0, 9, slots or 1), slots, longs(0, 2, ROWS) << 60, factors)
+    return rows_with_gaps(), state, text, shared
+
+
+def propose(width):
+    rows, state, text, shared = texts(width)
+    if shared.slots:
+        unknown = text._replace(known=0 * text.known)
+        others = state._replace(token_ids=state.token_ids.roll(1, 0))
+        share_on_cpu(rows, others, unknown, shared, ints(1, 9, ROWS), False)
+    return rows, state, text, shared
+
+
+def share(width):
+    return *texts(5), ints(1, 30, ROWS), width == 1
+
+
+def count_accepted(width):
+    drawn = buffers.Verdict(longs(0, 2, BATCH, width + 1), width + 1, ints(8, 9, BATCH))
+    return ints(-1, 2, BATCH * (width + 1)), drawn
 
 
 def keep_logprobs(width):
@@ -176,6 +214,7 @@ KERNELS = {
         "drafter": [publish, void_finished],
         "recurrent_state": [find_states],
         "ngram": [measure_ngram],
+        "text_drafts": [propose, share, count_accepted],
         "logprobs": [keep_logprobs],
         "logprob_token_ids": [keep_named],
         "grammar": [mask_logits, report_progress],

@@ -37,7 +37,10 @@ def small_share():
     return (3 << 30) / torch.cuda.mem_get_info()[1]
 
 
-def cuda_engine(model, **options):
+def cuda_engine(model, drafts=False, **options):
+    """Rounds draft by themselves only if asked to, since recording them takes time."""
+    if not (drafts or options.get("speculative_config")):
+        options["env"] = {"VLLM_ZERO_STOCK_DRAFTS": "1"} | dict(options.get("env", ()))
     return Engine(model, **DEFAULTS | {"gpu_memory_utilization": small_share()} | options)
 
 

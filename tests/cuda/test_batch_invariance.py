@@ -34,13 +34,18 @@ def check(folder, mode):
     prompts, options = models.random_prompts([3, 15, 6]), {"logprobs_mode": mode}
     if mode == "processed_logprobs":
         options["speculative_config"] = {"method": "ngram", "num_speculative_tokens": 2}
-    with cuda_engine(model, **UNCOMPILED | options) as engine:
+    with cuda_engine(model, drafts=True, **UNCOMPILED | options) as engine:
         with engine.stock_steps():
             expected = logprobs(engine.outputs(prompts, PARAMS))
         assert logprobs(engine.outputs(prompts, PARAMS)) == expected
         assert engine.stats["burst_tokens"] == 3 * 7
         engine.llm.reset_prefix_cache()
         assert logprobs(engine.outputs(prompts[1:2], PARAMS[1])) == expected[8:16]
+        repeating = greedy(12, logprobs=1, allowed_token_ids=[7, 8])
+        with engine.stock_steps():
+            expected = logprobs(engine.outputs(prompts[:1], repeating))
+        assert logprobs(engine.outputs(prompts[:1], repeating)) == expected
+        assert engine.stats["accepted"] > 0
 
 
 @pytest.mark.parametrize("mode", ["raw_logprobs", slow("processed_logprobs")])

@@ -11,6 +11,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tests.cuda.arguments import KERNELS, WIDTHS
+from vllm_plugin_zero.stages.drafters.text import Text
 
 
 def copy_to(device, args):
@@ -18,6 +19,8 @@ def copy_to(device, args):
 
 
 def tensors(args):
+    """Only a GPU keeps a copy of the text."""
+    args = [a._replace(copy=None) if isinstance(a, Text) else a for a in args]
     return [leaf for leaf in tree_leaves(copy_to("cpu", args)) if torch.is_tensor(leaf)]
 
 

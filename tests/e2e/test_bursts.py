@@ -147,10 +147,11 @@ def test_counters(zero):
     assert zero.stats == {
         "bursts": 3,
         "rounds": 19,
+        "request_rounds": 19,
         "burst_tokens": 19,
         "stock_steps": 1,
         "fallbacks": {},
-        "step_kinds": {"PREFILL": 1, "SCORE_DECODE": 19},
+        "step_kinds": {"PREFILL": 1, "SCORE_DECODE": 19, "FIRST_PROPOSAL": 19},
         "proposed": 0,
         "accepted": 0,
     }

@@ -26,7 +26,7 @@ from tests.heads import SET_UPS
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
-start = partial(cuda_engine, **UNCOMPILED) if CUDA else Engine
+start = partial(cuda_engine, drafts=True, **UNCOMPILED) if CUDA else Engine
 REQUESTS = 10 if CUDA else int(os.environ.get("DIFFERENTIAL_REQUESTS", 240)) // 4
 # A seed's tokens depend on the drafts, and an adapted head refuses prompt logprobs.
 NAMES = [name for name in OPTIONS if name not in (*SAMPLED, "prompt_logprobs")]
@@ -47,6 +47,11 @@ def with_adapters(folder, llama):
     }
     drafter = {"method": "eagle", "model": models.save_eagle(folder / "eagle", llama)}
     return llama, options, drafter, {"lora_request": LoRARequest("one", 1, str(folder))}
+
+
+def with_own_drafts(folder, llama):
+    model, options, _, special = with_adapters(folder, llama)
+    return model, options, None, special
 
 
 def hybrid_with_images(folder, llama):
@@ -101,13 +106,15 @@ def assert_same_up_to_a_near_tie(ours, theirs):
             return
 
 
-@pytest.mark.parametrize("set_up", [with_adapters] + [hybrid_with_images] * (not CUDA))
+@pytest.mark.parametrize(
+    "set_up", [with_adapters, with_own_drafts] + [hybrid_with_images] * (not CUDA)
+)
 def test_answers_are_stock_vllms(llama, tmp_path, set_up):
     model, options, drafter, special = set_up(tmp_path, llama)
     rng = random.Random(set_up.__name__)
     requests = [draw(rng, special) for _ in range(REQUESTS)]
     ours = options | gpu_pacing.OPTIONS | {"disable_log_stats": False}
-    ours["speculative_config"] = drafter | {"num_speculative_tokens": 2}
+    ours["speculative_config"] = drafter and drafter | {"num_speculative_tokens": 2}
     ours["worker_extension_cls"] = "tests.lengths.WatchingWorker"
     destroy_model_parallel()
     if CUDA:  # vLLM spawns the engine's process, since CUDA does not survive a fork.

@@ -21,10 +21,15 @@ def test_each_option_stays_in_the_burst(zero, stock, name):
     rng = random.Random(0)
     prompts, params = zip(*(random_request(rng, [name]) for _ in range(6)), strict=True)
     expected = stock.outputs(prompts, params)
-    for ours, theirs in zip(zero.outputs(prompts, params), expected, strict=True):
-        assert_same_output(ours, theirs, name)
-    assert zero.stats["fallbacks"] == {}
-    assert zero.stats["burst_tokens"] > 0
+    for drafts in (0, 7):
+        with zero.bursts_of(16, drafts):
+            outputs = zero.outputs(prompts, params)
+        zero.llm.reset_prefix_cache()
+        for ours, theirs in zip(outputs, expected, strict=True):
+            assert_same_output(ours, theirs, name)
+        assert zero.stats["fallbacks"] == {}
+        assert zero.stats["burst_tokens"] > 0
+        assert (zero.stats["proposed"] > 0) == bool(drafts)
     if "logprob" not in name:  # The option must have had an effect to compare.
         plain = [greedy(p.max_tokens, ignore_eos=False) for p in params]
         answers = [Answer.of(output.outputs[0]) for output in expected]
@@ -119,7 +124,11 @@ def test_random_mixes(llama, stock, tmp_path, setup):
                 # and then returns prompt logprobs for them.
                 if speculating and len(prompt) == 1:
                     params.prompt_logprobs = None
-            drafts = rng.choice([3, 3, 1, 0]) if speculating else None
+            drafts = (
+                rng.choice([3, 3, 1, 0])
+                if speculating
+                else rng.choice([7, 3, 1, 0, "chosen"])
+            )
             rounds = rng.choice([1, 2, 3, 8, 16])
             with nullcontext() if timed else zero.bursts_of(rounds, drafts):
                 ours = arrive_at_random(zero, requests, rng)
@@ -130,7 +139,7 @@ def test_random_mixes(llama, stock, tmp_path, setup):
         zero.assert_idle()
         stats = zero.llm.collective_rpc("zero_stats")[0]
         assert stats["burst_tokens"] > 3 * REQUESTS
-        assert (stats["accepted"] > 0) == speculating
+        assert stats["accepted"] > 0
         assert validated > 0
         assert (zero.scheduler.pacer.switches.burst_ms > 0) == timed
         assert stats["rounds"] > stats["bursts"]

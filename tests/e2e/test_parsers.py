@@ -5,7 +5,6 @@ import json
 from itertools import count
 
 import pytest
-import torch
 import transformers
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.entrypoints.openai.chat_completion.stream_processor import ChatStreamProcessor
@@ -18,6 +17,7 @@ from vllm.v1.engine.output_processor import OutputProcessor, RequestOutputCollec
 from benchmarks.common import SMALL, download
 from benchmarks.server import FRONTENDS
 from tests.forks import serve
+from tests.models import save_tape
 from vllm_plugin_zero.serving.token_by_token import split
 from vllm_plugin_zero.upstream.releases import installed_release
 
@@ -249,19 +249,8 @@ HESITATION, START = " um", 18
 
 
 def save_scripted_model(folder, tokenizer, text):
-    """A GPT-2 whose position embeddings spell `text`, whatever the prompt holds."""
     tape = [*tokenizer.encode(HESITATION * START + text), tokenizer.eos_token_id]
-    shape = {"n_embd": 64, "n_layer": 1, "n_head": 2, "n_positions": 256}
-    ids = dict.fromkeys(["bos_token_id", "eos_token_id"], tokenizer.eos_token_id)
-    config = transformers.GPT2Config(vocab_size=len(tokenizer), **shape, **ids)
-    torch.manual_seed(0)
-    model = transformers.GPT2LMHeadModel(config).requires_grad_(False)
-    words = model.transformer.wte.weight
-    words.copy_(torch.nn.functional.layer_norm(words, [64]))
-    model.transformer.wpe.weight[: len(tape) - 1] = 100 * words[tape[1:]]
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return save_tape(folder, tokenizer, tape)
 
 
 def events(server, path, length, **body):

@@ -122,10 +122,7 @@ def test_the_speculation_length_may_change_at_every_burst(trio):
         ),
     ]
     with (
-        trio.zero.bursts_of(2),
-        patch.object(
-            trio.zero.scheduler.planner.tuner, "choose", lambda size: next(lengths)
-        ),
+        trio.zero.bursts_of(2, lambda: next(lengths)),
         trio.zero.counting(),
     ):
         answers = traffic.play(trio.zero, requests)

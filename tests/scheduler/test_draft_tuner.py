@@ -17,21 +17,20 @@ class Simulation:
     def __init__(self, cost_per_draft):
         self.cost_per_draft = cost_per_draft
         self.times = RoundTimes()
-        self.tuner = DraftTuner([K, K // 2, 0], self.times)
+        self.tuner = DraftTuner([K, K // 2, 0], self.times, by_matches=False)
         self.rng = random.Random(0)
 
     def run(self, acceptance, bursts, slowdown=1):
         """Returns tokens per second, where plain rounds make 1, and the choices."""
         tokens, seconds, choices = 0, 0, Counter()
         for _ in range(bursts):
-            drafts = self.tuner.choose(1)
-            self.tuner.launched(1, drafts)
+            drafts = self.tuner.choose(1, K, False)
             accepted = 0
             while accepted < drafts and self.rng.random() < acceptance:
                 accepted += 1
             log = np.zeros((1, 1, LOG_WIDTH), dtype=np.int32)
             log[..., ACCEPTED], log[..., DRAFTED] = accepted, drafts
-            self.tuner.observe(log)
+            self.tuner.acceptance[False].observe(log, [1])
             cost = 1 + drafts * self.cost_per_draft
             self.times.observe(1, drafts, cost * slowdown)
             tokens, seconds = tokens + accepted + 1, seconds + cost
@@ -51,7 +50,7 @@ def test_useless_drafts_cost_little(cost_per_draft):
     simulation.run(0.0, 50)
     rate, choices = simulation.run(0.0, 3000)
     assert rate > 0.98
-    assert choices[K] > 0
+    assert choices[K // 2] > 0
 
 
 def test_a_machine_that_slows_down_is_no_reason_to_draft():

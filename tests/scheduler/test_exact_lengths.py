@@ -83,9 +83,13 @@ def test_a_narrow_row_behind_a_newcomer(engine, drafts, newcomer, length, steps)
 
 
 @pytest.mark.cpu
-def test_after_a_burst_that_slow_masks_ended_early(zero):
+def test_after_a_burst_that_slow_masks_ended_early(llama):
     """Without speculation, vLLM takes every bound for a length. `counting` checks it."""
     params = greedy(30, logprobs=0, **structured("json"))
-    with zero.bursts_of(8), patch.object(zero.runner.executor, "guided_seconds", 0):
+    with (
+        Engine(llama, env={"VLLM_ZERO_STOCK_DRAFTS": "1"}) as zero,
+        zero.bursts_of(8),
+        patch.object(zero.runner.executor, "guided_seconds", 0),
+    ):
         answer_beside(zero, [4, 5], [5, 6, 7], params, steps=range(3, 12, 2))
     assert zero.stats["rounds"] == zero.stats["bursts"] > 0

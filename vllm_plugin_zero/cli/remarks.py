@@ -8,6 +8,7 @@ from vllm.platforms import current_platform
 
 from vllm_plugin_zero.cli.verdict import Verdict
 from vllm_plugin_zero.engine.models import decoding_builder_class, is_served
+from vllm_plugin_zero.engine.own_drafts import describe_own_drafts, own_drafts_blocker
 
 # Metadata builders whose kernels the mock GPU lacks, by the start of their names.
 _UNTESTED = "FlashInfer", "FlashMLA", "Cutlass", "Tokenspeed", "KimiK3Indexer"
@@ -15,6 +16,10 @@ _MTP_FIELDS = "num_nextn_predict_layers", "mtp_num_hidden_layers", "num_mtp_modu
 
 
 def remarks(found: Verdict, config: VllmConfig) -> Iterator[str]:
+    if config.speculative_config is None:
+        attention = found.skeleton.attention if found.skeleton else ()
+        drafts = describe_own_drafts(config, own_drafts_blocker(config, attention))
+        yield f"Drafts: Its rounds would make {drafts}."
     if current_platform.is_cuda() and (doubts := [*_doubts(found, config)]):
         yield f"This is only expected: {'; '.join(doubts)}."
     text = config.model_config.hf_text_config

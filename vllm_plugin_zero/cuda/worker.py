@@ -11,6 +11,7 @@ from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker, graphs_blocker
 from vllm_plugin_zero.engine.models import ATTENTION
+from vllm_plugin_zero.engine.own_drafts import own_draft_sizes
 from vllm_plugin_zero.executor.recordings import start_up_shapes
 from vllm_plugin_zero.worker.assembly import loaded_attention, option_sets
 from vllm_plugin_zero.worker.runner import ZeroModelRunner
@@ -56,6 +57,7 @@ class ZeroCudaRunner(ZeroModelRunner):
         if config_blocker(self.vllm_config) is not None:
             return 0
         recorded = recorded_sizes(self.vllm_config, on_demand=False)
+        recorded |= own_draft_sizes(self.vllm_config)
         groups = start_up_shapes(recorded, option_sets(self))
         graphs = sum(1 + len(group) for group in groups)
         tokens = max(sizes[-1] * (drafts + 1) for drafts, sizes in recorded.items())

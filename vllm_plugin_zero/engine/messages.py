@@ -9,6 +9,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_plugin_zero.engine.record import StepRecord
+from vllm_plugin_zero.executor.choice import Choice
 from vllm_plugin_zero.stages.reasoning import Reasoning
 
 # The key under which the scheduler's counts travel in vLLM's statistics.
@@ -23,6 +24,9 @@ class StepPlan:
 
     rounds: int = 0
     drafts: int = 0
+    # If set, the worker chooses up to `drafts` for each round.
+    choice: Choice | None = None
+    guided: bool = False  # Whether some running request has a grammar.
     limit: str = ""  # What kept the burst from being longer.
     # The requests that burst ahead of a stock step. Empty if rounds do the whole step.
     leaders: Sequence[str] = ()
@@ -31,6 +35,8 @@ class StepPlan:
     booked: dict[str, int] = field(default_factory=dict)
     # For the structured requests that this step admits.
     reasoning: dict[str, Reasoning] = field(default_factory=dict)
+    # For the admitted requests that have a `cache_salt`.
+    salts: dict[str, str] = field(default_factory=dict)
 
     @property
     def tokens(self) -> int:
@@ -56,6 +62,7 @@ class Notes(NamedTuple):
     """What a worker tells the scheduler beside the tokens of a step."""
 
     has_recordings: bool = False  # Whether the worker can run rounds.
+    own_drafts: bool = False  # Whether it can run rounds with drafts of their own.
     rows: int = 0  # The requests that its executor holds.
     turn: float = 0.0  # The seconds that the host took for this step.
     # Requests that the scheduler has held back, and whose stages are now ready.

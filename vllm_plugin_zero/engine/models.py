@@ -60,14 +60,20 @@ def model_blocker(
         return "pruned video tokens"
     for layers in attention:
         if not bursts(config, layers):
-            backend = layers.backend  # One that is derived keeps its base's name.
-            name = backend.get_name() if "get_name" in vars(backend) else backend.__name__
-            return f"{ATTENTION} {name}"
+            return f"{ATTENTION} {backend_name(layers.backend)}"
     return next(filter(None, (stage.model_blocker(model) for stage in STAGES)), None)
 
 
+def backend_name(backend: Any) -> str:
+    """A derived backend inherits `get_name`, which would name its base."""
+    return backend.get_name() if "get_name" in vars(backend) else backend.__name__
+
+
 def bursts(config: VllmConfig, layers: Attention) -> bool:
-    return _can_refresh(config, layers) and _can_record(config, layers)
+    needed = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
+    if config.num_speculative_tokens:
+        needed = AttentionCGSupport.UNIFORM_BATCH
+    return _can_refresh(config, layers) and can_record(config, layers, needed)
 
 
 def _can_refresh(config: VllmConfig, layers: Attention) -> bool:
@@ -80,13 +86,10 @@ def _can_refresh(config: VllmConfig, layers: Attention) -> bool:
     return layers.refreshes and (not config.num_speculative_tokens or is_served(builder))
 
 
-def _can_record(config: VllmConfig, layers: Attention) -> bool:
+def can_record(config: VllmConfig, layers: Attention, needed: AttentionCGSupport) -> bool:
     if config.model_config.enforce_eager or not current_platform.is_cuda():
         return True
     builder = decoding_builder_class(layers.backend)
-    needed = AttentionCGSupport.UNIFORM_SINGLE_TOKEN_DECODE
-    if config.num_speculative_tokens:
-        needed = AttentionCGSupport.UNIFORM_BATCH
     return builder.get_cudagraph_support(config, layers.cache).value >= needed.value
 
 

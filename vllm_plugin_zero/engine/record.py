@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from vllm_plugin_zero.executor.buffers import ACCEPTED, PROPOSED
-from vllm_plugin_zero.executor.burst import BurstResult
+from vllm_plugin_zero.executor.burst import BurstResult, Span
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
 from vllm_plugin_zero.executor.timeline import BurstTiming
 
@@ -23,6 +23,7 @@ class Rounds(NamedTuple):
     gained: list[int]
     attended: list[int]
     number: int
+    spans: Sequence[Span]  # The same rounds, by their number of drafts.
     kinds: Sequence[SpecStepKind]  # The steps of one round.
     timing: BurstTiming
     log: np.ndarray | None  # As in `BurstResult`, with a row for each member.
@@ -32,17 +33,21 @@ class Rounds(NamedTuple):
         """A batch above the largest recording runs in several parts."""
         updates = [update for part in parts for update in part.updates]
         longest = max(parts, key=lambda part: part.rounds)
-        log = longest.log
-        if log is not None and len(parts) > 1:
+        busy = sum(part.timing.busy for part in parts)
+        log, spans = longest.log, longest.spans
+        if len(parts) > 1:
+            spans = [span._replace(seconds=busy) for span in spans]
             # On the CPU a part ends once its own requests have.
-            log = np.concatenate([_padded(part.log, longest.rounds) for part in parts])
+            logs = [_padded(p.log, longest.rounds) for p in parts if p.log is not None]
+            log = np.concatenate(logs) if len(logs) == len(parts) else None
         return cls(
             members,
             [len(update.tokens) for update in updates],
             [update.rounds for update in updates],
             longest.rounds,
+            spans,
             longest.kinds,
-            parts[0].timing._replace(busy=sum(part.timing.busy for part in parts)),
+            parts[0].timing._replace(busy=busy),
             log,
         )
 
@@ -52,6 +57,7 @@ class Rounds(NamedTuple):
         if not (tokens := sum(self.gained)):
             return counts
         counts |= {"bursts": 1, "rounds": self.number, "tokens:burst": tokens}
+        counts["request_rounds"] = sum(self.attended)
         for kind in self.kinds:
             counts[f"step_kinds:{kind.name}"] = self.number * self.kinds.count(kind)
         if self.log is not None:
@@ -93,6 +99,5 @@ def labelled(counts: Counts, name: str) -> Counts:
     return {label: count for (counter, _, label), count in split if counter == name}
 
 
-def _padded(log: np.ndarray | None, rounds: int) -> np.ndarray:
-    assert log is not None
+def _padded(log: np.ndarray, rounds: int) -> np.ndarray:
     return np.pad(log, [(0, 0), (0, rounds - log.shape[1]), (0, 0)])

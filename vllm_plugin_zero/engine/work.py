@@ -16,7 +16,7 @@ class Row(NamedTuple):
     request_id: str
     is_prefill: bool
     computed: int  # Tokens in the KV cache beforehand; for a decode, an upper bound.
-    width: int  # Tokens that the model ran in each round.
+    width: float  # Tokens that the model ran in a round, on average.
     rounds: int = 1
     tokens: int = 0  # Tokens generated.
     drafted: int = 0
@@ -30,15 +30,16 @@ def computed_tokens(step: SchedulerOutput) -> dict[str, int]:
     return computed | {r.req_id: r.num_computed_tokens for r in step.scheduled_new_reqs}
 
 
-def burst_rows(rounds: Rounds, drafts: int, computed: Mapping[str, int]) -> list[Row]:
+def burst_rows(rounds: Rounds, computed: Mapping[str, int]) -> list[Row]:
     """For the members that are in `computed`."""
-    rows = []
+    scored = sum(span.rounds * (span.drafts + 1) for span in rounds.spans)
+    rows, width = [], scored / max(rounds.number, 1)
     for index, name in enumerate(rounds.members):
-        counts = [drafts + 1, rounds.attended[index], rounds.gained[index]]
+        counts = [rounds.attended[index], rounds.gained[index]]
         if rounds.log is not None:
             counts += rounds.log[index][:, [DRAFTED, ACCEPTED]].sum(0).tolist()
         if name in computed:
-            rows.append(Row(name, False, computed[name], *counts))
+            rows.append(Row(name, False, computed[name], width, *counts))
     return rows
 
 

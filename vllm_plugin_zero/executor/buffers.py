@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import torch
 
-# Columns of a request's results. Its tokens follow, then three counts for each round.
+# Columns of a request's results. Its tokens follow, then four counts for each round.
 COUNT, ROUNDS, POSITION, DONE, HEADER = range(5)
-ACCEPTED, DRAFTED, PROPOSED, LOG_WIDTH = range(4)
+ACCEPTED, DRAFTED, PROPOSED, MATCHED, LOG_WIDTH = range(5)
 
 
 class RequestTensors(NamedTuple):
@@ -66,7 +66,7 @@ class Batch(NamedTuple):
     num_rejected: torch.Tensor  # [batch] scored tokens that the round discarded.
 
     @classmethod
-    def allocate(cls, size: int, width: int, device: torch.device) -> "Batch":
+    def allocate(cls, size: int, tokens: int, device: torch.device) -> "Batch":
         def zeros(count: int, dtype: torch.dtype = torch.int64) -> torch.Tensor:
             return torch.zeros(count, dtype=dtype, device=device)
 
@@ -74,9 +74,9 @@ class Batch(NamedTuple):
             members=zeros(size) - 1,
             rows=zeros(size),
             live_rows=zeros(size),
-            token_rows=zeros(size * width),
-            token_steps=zeros(size * width, torch.int32),
-            candidates=zeros(size * width, torch.int32),
+            token_rows=zeros(tokens),
+            token_steps=zeros(tokens, torch.int32),
+            candidates=zeros(tokens, torch.int32),
             num_rejected=zeros(size, torch.int32),
         )
 
@@ -93,9 +93,9 @@ class Results(NamedTuple):
 
     @classmethod
     def allocate(
-        cls, size: int, rounds: int, width: int, device: torch.device
+        cls, size: int, rounds: int, tokens: int, device: torch.device
     ) -> "Results":
-        log_column = HEADER + rounds * width
+        log_column = HEADER + tokens
         stride = log_column + rounds * LOG_WIDTH
         values = torch.zeros(size, stride, dtype=torch.int32, device=device)
         return cls(values, stride, log_column)
@@ -103,6 +103,13 @@ class Results(NamedTuple):
     @property
     def most_tokens(self) -> int:
         return self.log_column - HEADER
+
+
+class Proposals(NamedTuple):
+    """What is known of each request's drafts. Both are [rows] int32."""
+
+    lens: torch.Tensor  # Without filler.
+    matches: torch.Tensor  # The length of the match that they follow, if any.
 
 
 class Verdict(NamedTuple):

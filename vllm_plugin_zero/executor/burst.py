@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,14 +15,23 @@ from vllm_plugin_zero.executor.state_machine import SpecStepKind
 from vllm_plugin_zero.executor.timeline import BurstTiming
 
 
+class Span(NamedTuple):
+    """The rounds of a burst that verified this many drafts, and their time."""
+
+    drafts: int
+    rounds: int
+    seconds: float
+
+
 @dataclass
 class BurstResult:
     updates: list[QueryUpdate]
     rounds: int  # The rounds that ran, which may be fewer than planned.
+    spans: Sequence[Span]
     kinds: Sequence[SpecStepKind]  # The steps of one round.
     timing: BurstTiming
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
-    # round. All three are 0 in the rounds after a query has finished.
+    # round. All are 0 in the rounds after a query has finished.
     log: np.ndarray | None = None
     # If a query asked: ids, values and ranks of all returned tokens, query by query.
     logprobs: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
@@ -43,8 +52,10 @@ class BurstResult:
 class Burst:
     """Unpacks its results once, on whichever thread asks first."""
 
-    def __init__(self, shape: RoundShape, collect: Callable[[], BurstResult]) -> None:
-        self.shape, self._collect = shape, collect
+    def __init__(
+        self, shapes: Sequence[RoundShape], collect: Callable[[], BurstResult]
+    ) -> None:
+        self.shapes, self._collect = shapes, collect
         self._result: BurstResult | None = None
         self._lock = threading.Lock()
 
@@ -66,7 +77,6 @@ class HostSlot:
     results: torch.Tensor
     outputs: dict[str, torch.Tensor]  # By the name of their stage.
     burst: Burst | None = None
-    rounds: int = 0
 
     def drain(self) -> None:
         """Finish with the burst that last used the slot, even if nobody asks for it."""

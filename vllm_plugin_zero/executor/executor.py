@@ -2,22 +2,41 @@
 
 import math
 import time
-from collections import deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 
 from vllm_plugin_zero.executor.buffers import LOG_WIDTH
-from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot
+from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot, Span
+from vllm_plugin_zero.executor.choice import Choice
 from vllm_plugin_zero.executor.device import Wait
-from vllm_plugin_zero.executor.queries import QueryInfo
+from vllm_plugin_zero.executor.queries import Query, QueryInfo
 from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, Stage
 from vllm_plugin_zero.executor.timeline import Timeline
+
+
+@dataclass
+class _Run:
+    """One burst. It has several shapes if each round chooses its number of drafts."""
+
+    infos: list[QueryInfo]
+    asked: Sequence[Stage]
+    guides: Sequence[GuidingStage]
+    shapes: Sequence[RoundShape]
+    recordings: Sequence[Recording]
+    slot: HostSlot
+    current: int = 0  # The shape that the stages have loaded.
+    # By the index of their shape.
+    rounds: Counter[int] = field(default_factory=Counter)
+    seconds: dict[int, float] = field(default_factory=lambda: defaultdict(float))
+    outputs: dict[str, torch.Tensor] = field(default_factory=dict)  # On the host.
 
 
 class ZeroOverheadExecutor:
@@ -45,33 +64,44 @@ class ZeroOverheadExecutor:
         if threaded:
             self._helper = ThreadPoolExecutor(1, "zero-helper", self.device.bind_thread)
 
-    def launch(self, request_ids: Sequence[str], rounds: int, drafts: int = 0) -> Burst:
+    def launch(
+        self,
+        request_ids: Sequence[str],
+        rounds: int,
+        drafts: int = 0,
+        choice: Choice | None = None,
+    ) -> Burst:
         """Queue up to `rounds` rounds for these requests, and one copy of the results."""
         infos = [self.queries[request_id] for request_id in request_ids]
-        options = frozenset[str]().union(*(info.query.options for info in infos))
+        queries = [info.query for info in infos]
+        options = frozenset[str]().union(*(query.options for query in queries))
         asked = [s for s in self.round.stages if s.name in options or not s.optional]
         guides = [stage for stage in asked if isinstance(stage, GuidingStage)]
-        shape = self.recordings.find(len(infos), drafts, options)
-        recording = self.recordings.by_shape[shape]
-        slot, members = self._load(infos, shape), self._members[: shape.batch_size]
+        shapes = [
+            self.recordings.find(len(infos), count, options)
+            for count in (choice.drafts if choice else [drafts])
+        ]
+        recordings = [self.recordings.by_shape[shape] for shape in shapes]
+        run = _Run(infos, asked, guides, shapes, recordings, self._take_slot(queries))
+        self._results.data[: max(shape.batch_size for shape in shapes)].zero_()
+        self._load(run, 0)
 
         def work() -> None:
-            slot.rounds = self._replay(recording, members, rounds, guides)
-            count = len(infos)
-            slot.results[:count].copy_(self._results.data[:count], non_blocking=True)
-            for stage in asked:
-                if stage.output is not None:
-                    host = slot.outputs[stage.name]
-                    host[:count].copy_(stage.output[:count], non_blocking=True)
+            if guides or choice:
+                self._replay_each(run, rounds, choice)
+            # The requests may all have stopped in the burst before.
+            elif not self.device.known_done(self._members, self.queries.done):
+                run.rounds[0] = recordings[0].replay(rounds)
+            self._copy_out(run)
 
         launched = time.perf_counter()
         wait = self.device.submit(work, waits=bool(guides))
-        slot.burst = Burst(
-            shape, partial(self._collect, wait, slot, infos, asked, recording, launched)
+        burst = run.slot.burst = Burst(
+            shapes, partial(self._collect, wait, run, launched)
         )
         if self._helper is not None:
-            self._helper.submit(slot.burst.result)
-        return slot.burst
+            self._helper.submit(burst.result)
+        return burst
 
     def drain(self) -> None:
         """Wait for every burst in flight."""
@@ -90,68 +120,84 @@ class ZeroOverheadExecutor:
         for stage in self.round.stages:
             stage.shutdown()
 
-    def _load(self, infos: Sequence[QueryInfo], shape: RoundShape) -> HostSlot:
+    def _take_slot(self, queries: Sequence[Query]) -> HostSlot:
         self._slots.rotate()
-        slot, queries = self._slots[0], [info.query for info in infos]
+        slot = self._slots[0]
         slot.drain()
         staged = slot.members.numpy()
         staged[: len(queries)] = [query.row for query in queries]
         staged[len(queries) :] = -1
         self._members.copy_(slot.members, non_blocking=True)
-        self._results.data[: shape.batch_size].zero_()
         self.queries.upload()
+        return slot
+
+    def _load(self, run: _Run, index: int) -> None:
+        run.current, shape = index, run.shapes[index]
+        queries = [info.query for info in run.infos]
         for stage in self.round.stages:
             if not stage.optional or stage.name in shape.options:
                 stage.load(queries, shape)
-        return slot
 
-    def _replay(
-        self,
-        recording: Recording,
-        members: torch.Tensor,
-        rounds: int,
-        guides: Sequence[GuidingStage],
-    ) -> int:
-        """Returns the number of rounds that ran."""
-        done = self.queries.done
-        if not guides:
-            # The requests may all have stopped in the burst before.
-            return (
-                0 if self.device.known_done(members, done) else recording.replay(rounds)
-            )
-        start = time.perf_counter()
+    def _replay_each(self, run: _Run, rounds: int, choice: Choice | None) -> None:
+        """For a burst in which the host acts before each round."""
+        done, start, planned = self.queries.done, time.perf_counter(), 0.0
         for ran in range(rounds):
+            if self.device.known_done(self._members, done):
+                return
             elapsed = time.perf_counter() - start
-            late = ran > 0 and elapsed + elapsed / ran > self.guided_seconds
-            self.ended_early |= late
-            if late or self.device.known_done(members, done):
-                return ran
-            for guide in guides:
+            if run.guides and ran and elapsed + elapsed / ran > self.guided_seconds:
+                self.ended_early = True
+                return
+            if choice is not None:
+                rows = run.slot.members.numpy()[: len(run.infos)]
+                matches = self.round.workspace.context.matches.numpy()
+                best = choice.best(matches[rows[done.numpy()[rows] == 0]])
+                planned += choice.seconds[best]
+                if ran and planned > choice.budget:
+                    return
+                if best != run.current:
+                    self._load(run, best)
+            recording, began = run.recordings[run.current], time.perf_counter()
+            for guide in run.guides:
                 guide.before_scoring()
-            recording.score()
-            for guide in guides:
-                guide.before_sampling()
-            recording.finish()
-        return rounds
+            if run.guides:
+                recording.score()
+                for guide in run.guides:
+                    guide.before_sampling()
+                recording.finish()
+            else:
+                recording.replay(1)
+            run.rounds[run.current] += 1
+            run.seconds[run.current] += time.perf_counter() - began
 
-    def _collect(
-        self,
-        wait: Wait,
-        slot: HostSlot,
-        infos: list[QueryInfo],
-        asked: Sequence[Stage],
-        recording: Recording,
-        launched: float,
-    ) -> BurstResult:
-        timing, count = self._timeline.place(launched, wait()), len(infos)
-        values = slot.results.numpy()[:count]
-        updates = self.queries.update(infos, values, timing.busy)
-        result = BurstResult(updates, slot.rounds, recording.kinds(), timing)
-        if self.round.workspace.requests.num_drafts:
+    def _copy_out(self, run: _Run) -> None:
+        """Of a stage's output, only as many tokens as the rounds may have written."""
+        count, slot = len(run.infos), run.slot
+        tokens = sum(run.shapes[index].width * n for index, n in run.rounds.items())
+        slot.results[:count].copy_(self._results.data[:count], non_blocking=True)
+        for stage in run.asked:
+            if stage.output is not None:
+                written = stage.output[:count, :tokens]
+                host = slot.outputs[stage.name].flatten()[: written.numel()]
+                run.outputs[stage.name] = host.view(written.shape)
+                run.outputs[stage.name].copy_(written, non_blocking=True)
+
+    def _collect(self, wait: Wait, run: _Run, launched: float) -> BurstResult:
+        timing, count = self._timeline.place(launched, wait()), len(run.infos)
+        values, rounds = run.slot.results.numpy()[:count], run.rounds.total()
+        updates = self.queries.update(run.infos, values, timing.busy)
+        # A GPU runs behind the host's clock, and has one shape for the whole burst.
+        seconds = run.seconds if len(run.shapes) > 1 else {0: timing.busy}
+        spans = [
+            Span(run.shapes[i].drafts, n, seconds[i]) for i, n in run.rounds.items() if n
+        ]
+        kinds = run.recordings[run.current].kinds()
+        result = BurstResult(updates, rounds, spans, kinds, timing)
+        if self.recordings.may_draft(count):
             log = values[:, self._results.log_column :].reshape(count, -1, LOG_WIDTH)
-            result.log = log[:, : slot.rounds].copy()
-        for stage in asked:
-            host = slot.outputs.get(stage.name)
-            output = None if host is None else host.numpy()[:count]
-            stage.collect(result, [info.query for info in infos], output)
+            result.log = log[:, :rounds].copy()
+        queries = [info.query for info in run.infos]
+        for stage in run.asked:
+            host = run.outputs.get(stage.name)
+            stage.collect(result, queries, None if host is None else host.numpy())
         return result

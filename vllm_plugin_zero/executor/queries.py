@@ -41,6 +41,7 @@ class Query:
     seed: int = 0
     min_tokens: int = 0
     options: frozenset[str] = frozenset()  # The optional stages that the request needs.
+    cache_salt: str | None = None
     params: Any = None  # vLLM's `SamplingParams`, for the stages.
 
 
@@ -100,9 +101,10 @@ class QueryManager:
         self._infos: dict[str, QueryInfo] = {}
         self._unsent: dict[int, Query] = {}
         self._tables: list[_Table] = []
+        self._counters: list[torch.Tensor] = []
 
         table, int32 = self.add_table, torch.int32
-        self.done = torch.zeros(rows, dtype=int32, device=device.torch_device)
+        self.done = self.add_counter()
         self.prompt_len = table(int32, lambda q: q.prompt_len)
         self.min_length = table(int32, lambda q: q.prompt_len + q.min_tokens)
         self.length_limit = table(int32, lambda q: q.length_limit)
@@ -133,6 +135,14 @@ class QueryManager:
         self._tables.append(_Table(tensor, sent.numpy(), value))
         return tensor
 
+    def add_counter(self) -> torch.Tensor:
+        """A value for kernels to write, which is 0 for each newly admitted request."""
+        counter = torch.zeros(
+            self._rows, dtype=torch.int32, device=self._device.torch_device
+        )
+        self._counters.append(counter)
+        return counter
+
     def __len__(self) -> int:
         return len(self._infos)
 
@@ -155,7 +165,8 @@ class QueryManager:
         rows, queries = list(self._unsent), list(self._unsent.values())
         self._unsent.clear()
         indices = self.send(np.array(rows))
-        self.done.index_fill_(0, indices, 0)
+        for counter in self._counters:
+            counter.index_fill_(0, indices, 0)
         for tensor, sent, value in self._tables:
             values = np.array([value(query) for query in queries], sent.dtype)
             if values.tobytes() != sent[rows].tobytes():

@@ -60,7 +60,6 @@ class Recordings:
     def __init__(
         self,
         round: Round,
-        sizes: dict[int, list[int]],
         supersets: Supersets,
         common_options: Sequence[frozenset[str]],
         enabled: bool,
@@ -68,7 +67,7 @@ class Recordings:
         """Unless `enabled`, a replay launches the round's kernels one by one."""
         self._round, self._device, self._enabled = round, round.workspace.device, enabled
         self._supersets, self._common_options = supersets, common_options
-        self._sizes = sizes  # By the number of drafts.
+        self._sizes: dict[int, list[int]] = {}  # By the number of drafts.
         self.by_shape: dict[RoundShape, Recording] = {}
         # Shapes that failed to record. A burst that is already booked runs unrecorded.
         self.failed: set[RoundShape] = set()
@@ -76,6 +75,11 @@ class Recordings:
     def largest(self, drafts: int) -> int:
         """The most requests in one burst."""
         return self._sizes[drafts][-1]
+
+    def may_draft(self, batch_size: int) -> bool:
+        return any(
+            drafts and batch_size <= self.largest(drafts) for drafts in self._sizes
+        )
 
     def find(self, batch_size: int, drafts: int, options: frozenset[str]) -> RoundShape:
         """The smallest shape that serves the batch, recorded now if it is new."""
@@ -92,24 +96,26 @@ class Recordings:
             self.failed.discard(oldest)
         return shape
 
-    def warm_up(self, ranks: Ranks) -> None:
+    def add(self, sizes: dict[int, list[int]], ranks: Ranks) -> None:
         """Record the start-up shapes and replay each once, on a batch of padding."""
-        on_demand, sizes = self._device.records_on_demand, self._sizes
-        if on_demand:
-            sizes = {drafts: sizes[drafts][:1] for drafts in sizes}
+        on_demand, is_first = self._device.records_on_demand, not self._sizes
+        self._sizes |= sizes
+        self._round.workspace.batch.members.fill_(-1)
+        first = {drafts: own[:1] for drafts, own in sizes.items()} if on_demand else sizes
+        groups = [*start_up_shapes(first, self._supersets)]
         with self._device.recording():
-            for shapes in start_up_shapes(sizes, self._supersets):
+            for shapes in groups:
                 ranks.attempt(partial(self._round.plan, shapes[0]))
                 if self._enabled and not on_demand:  # A capture cannot compile kernels.
                     ranks.attempt(partial(self._run_each, shapes))
                 ranks.attempt(partial(self.record, shapes))
-            for stage in self._round.stages:
+            for stage in self._round.stages if is_first else ():
                 if self._enabled and isinstance(stage, GuidingStage):
                     ranks.attempt(partial(stage.record, self._device.record))
-        for shape in self.by_shape:
+        for shape in chain(*groups):
             ranks.attempt(partial(self._replay_once, shape))
         if on_demand and self._enabled:
-            self._record_ahead(ranks)
+            self._record_ahead(sizes, ranks)
 
     def record(self, shapes: Sequence[RoundShape]) -> None:
         """The shapes differ only in their options, and share one first half."""
@@ -164,14 +170,13 @@ class Recordings:
         for shape in shapes:
             self._round.finish(scored.branch(shape))
 
-    def _record_ahead(self, ranks: Ranks) -> None:
+    def _record_ahead(self, sizes: dict[int, list[int]], ranks: Ranks) -> None:
         deadline = time.monotonic() + _AHEAD_SECONDS
-        for options, drafts in product(self._common_options, self._sizes):
-            for size in (s for s in self._sizes[drafts] if s <= _AHEAD_BATCH_SIZE):
-                if ranks.any(time.monotonic() > deadline):
-                    return
-                if (shape := RoundShape(size, drafts, options)) in self.by_shape:
-                    continue
+        small = sorted((s, d) for d in sizes for s in sizes[d] if s <= _AHEAD_BATCH_SIZE)
+        for options, (size, drafts) in product(self._common_options, small):
+            if ranks.any(time.monotonic() > deadline):
+                return
+            if (shape := RoundShape(size, drafts, options)) not in self.by_shape:
                 ranks.attempt(partial(self._round.plan, shape))
                 ranks.attempt(partial(self.record, [shape]))
                 ranks.attempt(partial(self._replay_once, shape))

@@ -79,7 +79,7 @@ class Stage:
     kinds: ClassVar[tuple[SpecStepKind, ...]] = (SpecStepKind.SCORE_DECODE,)
     # Whether it is left out of a round in which no request asks for it.
     optional: ClassVar[bool] = False
-    # [batch, ...]: copied to the host after each burst that included the stage.
+    # [batch, most tokens, ...]: copied to the host after a burst with this stage.
     output: torch.Tensor | None = None
 
     def plan(self, shape: RoundShape) -> None:

@@ -26,6 +26,8 @@ class ZeroOverheadSpecContext:
         # Indexed by request row. Ids past a row's length are filler, or -1.
         self.proposed_token_ids = proposed_token_ids
         self.proposal_lens = proposed_token_ids.new_zeros(rows, dtype=torch.int32)
+        # For drafts that follow a match in earlier text: its length.
+        self.matches = torch.zeros_like(self.proposal_lens)
         # In batch order, and set by each SCORE_DECODE.
         self.accepted_token_ids = proposed_token_ids.new_empty(0, 1)
         self.accepted_lens = self.proposal_lens.new_empty(0)

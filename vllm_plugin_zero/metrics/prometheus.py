@@ -11,6 +11,7 @@ _GAUGE = "host_wait_ratio"
 _COUNTERS = {
     "bursts": "Bursts run.",
     "rounds": "Decode rounds run in bursts.",
+    "request_rounds": "Those rounds, counted for each request that took part.",
     "device_seconds": "Time that the device spent on bursts.",
     "host_wait_seconds": "Time that the device waited for the host between bursts.",
     "discarded_tokens": "Generated tokens that the engine dropped, as past a stop.",

@@ -192,8 +192,8 @@ def _parts(step: _OpenStep, output: ModelRunnerOutput) -> list[_OpenStep]:
     """A stock step and the rounds ahead of it count as two steps."""
     if (rounds := get_record(output).rounds) is None:
         return [replace(step, rows=_stock_rows(step, output, {}))]
-    busy, drafts = rounds.timing.busy, get_plan(step.scheduled).drafts
-    rows = burst_rows(rounds, drafts, computed_tokens(step.scheduled))
+    busy = rounds.timing.busy
+    rows = burst_rows(rounds, computed_tokens(step.scheduled))
     burst = replace(step, rows=rows, burst_seconds=busy)
     if step.split is None:
         return [burst]

@@ -17,8 +17,7 @@ def book(scheduler: Scheduler, step: SchedulerOutput, plan: StepPlan) -> None:
     for request_id in plan.leaders or step.num_scheduled_tokens:
         request = scheduler.requests[request_id]
         scheduled = step.num_scheduled_tokens[request_id] if plan.replaces_step else 0
-        room = scheduler.max_model_len - 1 - request.num_computed_tokens
-        plan.booked[request_id] = extra = max(min(plan.tokens - scheduled, room), 0)
+        plan.booked[request_id] = extra = max(plan.tokens - scheduled, 0)
         request.num_computed_tokens += extra
         request.num_in_flight_tokens += extra
         request.num_output_placeholders += extra

@@ -1,14 +1,19 @@
 """Chooses how many drafts to verify, so that speculation never costs much."""
 
+import math
+from collections.abc import Sequence
+from itertools import accumulate
+
 import numpy as np
 
-from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED
+from vllm_plugin_zero.executor.choice import Choice
+from vllm_plugin_zero.scheduler.acceptance import Acceptance
 from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
-# Acceptance is averaged over about this many rounds.
-_MEMORY_ROUNDS = 24
-# The share of decode time that may go to trying the choices that seem worse.
-_PROBE_SHARE = 0.015
+# Drafts that cost at most this share of a round are taken: a copy may start any time.
+_NEARLY_FREE = 0.02
+# The share of decode time that may go to trying each choice that seems worse.
+_PROBE_SHARE = 0.002
 _MIN_BURSTS_BETWEEN_PROBES = 8
 # A draft model has made only as many drafts as were last verified, so the first
 # round of a probe cannot yet show what more of them would yield.
@@ -16,66 +21,63 @@ _PROBE_BURSTS = 2
 
 
 class DraftTuner:
-    """Picks the length with the most expected tokens per measured second."""
+    """Picks the number with the most expected tokens per measured second."""
 
-    def __init__(self, choices: list[int], times: RoundTimes) -> None:
-        """`choices` are in descending order."""
-        self.choices, num_drafts = choices, choices[0]
-        self._times = times
-        # For each position: how often it was reached, and then accepted.
-        self._reached = np.ones(num_drafts)
-        self._accepted = np.full(num_drafts, 0.5)
-        self._yields = self._estimate_yields()
-        self._probe, self._probe_bursts_left = num_drafts, 0
-        self._bursts_since_probe = 0
-
-    def expected_tokens(self, drafts: int) -> float:
-        """The tokens that a row gains in a round that verifies `drafts`."""
-        return self._yields[drafts]
-
-    def choose(self, batch_size: int) -> int:
-        if self._probe_bursts_left:
-            return self._probe
-        rates = self._rates(batch_size)
-        untried = [drafts for drafts in self.choices if drafts not in rates]
-        return untried[0] if untried else max(rates, key=rates.__getitem__)
-
-    def launched(self, batch_size: int, drafts: int) -> None:
-        """Note a burst, and start a probe once enough of them have paid for it."""
-        if self._probe_bursts_left:
-            self._probe_bursts_left -= 1
-            return
-        self._bursts_since_probe += 1
-        rates = self._rates(batch_size)
-        others = [choice for choice in rates if choice != drafts]
-        if drafts not in rates or not others:
-            return
-        # The other draft counts are probed in turn, from the highest down.
-        probe = next((choice for choice in others if choice < self._probe), others[0])
-        slowdown = rates[drafts] / rates[probe] - 1
-        due = max(_PROBE_BURSTS * slowdown / _PROBE_SHARE, _MIN_BURSTS_BETWEEN_PROBES)
-        if self._bursts_since_probe >= due:
-            self._probe, self._probe_bursts_left = probe, _PROBE_BURSTS
-            self._bursts_since_probe = 0
-
-    def observe(self, log: np.ndarray) -> None:
-        """Learn from a burst's [requests, rounds, counts] log."""
-        accepted, drafted = (log[..., c].reshape(-1, 1) for c in (ACCEPTED, DRAFTED))
-        position = np.arange(len(self._reached))
-        reached = ((accepted >= position) & (drafted > position)).sum(axis=0)
-        # Decay a position's counts only by the rounds that reached it.
-        kept = (1 - 1 / _MEMORY_ROUNDS) ** (reached / len(log))
-        self._reached = self._reached * kept + reached
-        self._accepted = self._accepted * kept + (accepted > position).sum(axis=0)
-        self._yields = self._estimate_yields()
-
-    def _estimate_yields(self) -> list[float]:
-        survival = np.cumprod(self._accepted / self._reached)
-        return np.cumsum([1.0, *survival]).tolist()
-
-    def _rates(self, batch_size: int) -> dict[int, float]:
-        return {
-            drafts: self._yields[drafts] / seconds
-            for drafts in self.choices
-            if (seconds := self._times.measured(batch_size, drafts))
+    def __init__(self, choices: list[int], times: RoundTimes, by_matches: bool) -> None:
+        """`choices` are in descending order. A model's drafts come from no match."""
+        self.choices, self._times = choices, times
+        # By whether a grammar guides some request: its fixed text serves as drafts.
+        self.acceptance = {
+            guided: Acceptance(choices[0], by_matches and not guided)
+            for guided in (False, True)
         }
+        self._probe, self._probe_bursts_left, self._is_probing = 0, 0, False
+        self._bursts_without = dict.fromkeys(choices, 0)  # Since each was last chosen.
+
+    def choose(self, batch_size: int, most: int, guided: bool) -> int:
+        """For a whole burst, with at most `most` drafts."""
+        tokens = self.acceptance[guided].tokens
+        # An unmeasured choice is taken at its best, and so gets tried if it may win.
+        choices = self._up_to(most)
+        bounds = (self._times.at_least(batch_size, drafts) for drafts in choices)
+        # If fewer drafts seem to take longer, the machine was slower when they ran.
+        times = dict(zip(choices, accumulate(bounds, min), strict=True))
+        rates = {d: tokens[d] / time if time else math.inf for d, time in times.items()}
+        affordable = times[max(rates, key=rates.__getitem__)] * (1 + _NEARLY_FREE)
+        best = next(drafts for drafts, time in times.items() if time <= affordable)
+        self._start_due_probe(rates, best)
+        self._is_probing = self._probe_bursts_left > 0 and self._probe in rates
+        self._probe_bursts_left -= self._probe_bursts_left > 0
+        chosen = self._probe if self._is_probing else best
+        for drafts in choices:
+            self._bursts_without[drafts] += 1
+        self._bursts_without[chosen] = 0
+        return chosen
+
+    def for_each_round(
+        self, batch_size: int, most: int, guided: bool, budget: float
+    ) -> Choice | int:
+        """Or a number of drafts that must be timed first, or is due to be tried again."""
+        choices, seconds = self._up_to(most)[::-1], []
+        for drafts in choices:
+            if (measured := self._times.measured(batch_size, drafts)) is None:
+                return drafts
+            seconds.append(measured)
+        drafts = self.choose(batch_size, most, guided)
+        if self._is_probing:
+            return drafts
+        rates = self.acceptance[guided].by_match()[:, choices] / np.array(seconds)
+        return Choice(choices, seconds, rates, budget)
+
+    def _up_to(self, most: int) -> Sequence[int]:
+        return [drafts for drafts in self.choices if drafts <= most]
+
+    def _start_due_probe(self, rates: dict[int, float], best: int) -> None:
+        """Try another choice again once enough bursts have paid for its loss."""
+        if self._probe_bursts_left or rates[best] == math.inf:
+            return
+        for drafts, rate in rates.items():
+            loss = _PROBE_BURSTS * (rates[best] / rate - 1)
+            due = max(loss / _PROBE_SHARE, _MIN_BURSTS_BETWEEN_PROBES)
+            if self._bursts_without[drafts] > due and drafts != best:
+                self._probe, self._probe_bursts_left = drafts, _PROBE_BURSTS

@@ -49,6 +49,8 @@ def _figures(counts: Counts) -> Iterator[str]:
     if limit := _commonest(counts, "burst_limits"):
         waited = counts["host_wait_seconds"]
         yield f"Mean burst: {counts['rounds'] / max(counts['bursts'], 1):.1f} rounds"
+        if passes := counts["request_rounds"]:
+            yield f"Tokens in a pass: {counts['tokens:burst'] / passes:.2f}"
         yield f"Most often limited by: {limit}"
         share = waited and waited / (waited + counts["device_seconds"])
         yield f"Device waiting: {share:.1%} ({waited:.2f} s)"

@@ -83,9 +83,9 @@ class Pacer:
 
     def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
         """Called with each step's output. `turn` is the host's time for the step."""
-        if rounds and rounds.number:
-            seconds = rounds.timing.busy / rounds.number
-            self.round_times.observe(len(rounds.members), get_plan(step).drafts, seconds)
+        if rounds is not None:
+            for drafts, number, seconds in rounds.spans:
+                self.round_times.observe(len(rounds.members), drafts, seconds / number)
 
 
 class GapPacer(Pacer):

@@ -13,6 +13,8 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.messages import StepPlan
+from vllm_plugin_zero.engine.own_drafts import MOST_BURST_TOKENS
+from vllm_plugin_zero.executor.choice import Choice
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
 from vllm_plugin_zero.scheduler.pacing import Pacer
 from vllm_plugin_zero.scheduler.roster import Roster
@@ -28,10 +30,14 @@ _WIDEST_PADDING = 256
 class Limits:
     max_model_len: int
     max_step_tokens: int
-    most_drafts: int
+    most_drafts: int  # That vLLM knows of.
     batch_sizes: Mapping[int, Sequence[int]]  # By the number of drafts.
     returns_experts: bool
     vllm_chooses_drafts: bool  # By a table of batch sizes.
+    # Up to this size, a batch always verifies the most drafts that rounds can make.
+    # Rounding depends on the width, so a lone request gets the same tokens each time.
+    always_widest: int
+    round_by_round: int  # Up to this size, the worker chooses the drafts of each round.
 
     @property
     def last_start(self) -> float:
@@ -49,6 +55,16 @@ class Planner:
     reserve: Reserve
     blocker: str | None  # Why no step of this engine can be a burst.
     has_recordings: bool = False  # True once a worker has said so.
+    own_drafts: bool = False  # Likewise: whether its rounds draft by themselves.
+
+    def must_wait(self, running: Sequence[Request]) -> bool:
+        """Whether tokens that are only booked would narrow a lone request's rounds."""
+        if not self.own_drafts or not len(running) == 1 <= self.limits.always_widest:
+            return False
+        room = self.limits.max_model_len - 1 - running[0].num_computed_tokens
+        return (
+            room <= max(self.limits.batch_sizes) and running[0].num_in_flight_tokens > 0
+        )
 
     def plan(self, step: SchedulerOutput, requests: Sequence[Request]) -> StepPlan:
         """`requests` are those that the step schedules."""
@@ -81,20 +97,48 @@ class Planner:
         return None
 
     def _whole_step(self, step: SchedulerOutput, requests: Sequence[Request]) -> StepPlan:
-        drafts = step.num_spec_tokens_to_schedule
         if not self.has_recordings:
-            # The worker may yet run this as a stock step, so nothing can be booked.
-            if min(step.num_scheduled_tokens.values()) <= drafts:
-                return StepPlan()
-            bounds = {"first measurement": 1}
-        else:
-            # Which tokens a seed yields depends on the drafts, so they must not vary.
-            if drafts and not (self.limits.vllm_chooses_drafts or self.roster.seeded):
-                drafts = self.tuner.choose(len(requests))
-            bounds = self.pacer.round_limits(step, len(requests), drafts, False)
+            return StepPlan()
         starts = {request: request.num_computed_tokens for request in requests}
-        plan = self._fit(step, starts, StepPlan(drafts=drafts), bounds)
-        return plan if plan.rounds else StepPlan(fallback="no free KV block")
+        plan = self._with_drafts(step, starts)
+        # Without drafts of its own, a round needs no more blocks than vLLM has granted.
+        for tried in (plan, StepPlan()) if self.own_drafts else (plan,):
+            fewest = tried.choice.drafts[0] if tried.choice else tried.drafts
+            bounds = self.pacer.round_limits(step, len(requests), fewest, False)
+            if (plan := self._fit(step, starts, tried, bounds)).rounds:
+                return plan
+        return StepPlan(fallback="no free KV block")
+
+    def _with_drafts(self, step: SchedulerOutput, starts: dict[Request, int]) -> StepPlan:
+        size, guided = len(starts), bool(self.roster.guided)
+        if self.own_drafts:
+            most = self._most_own_drafts(starts)
+            is_fixed = size <= self.limits.always_widest
+        else:
+            most = step.num_spec_tokens_to_schedule
+            # With vLLM's verification, a seed's tokens depend on the number of drafts.
+            is_fixed = self.limits.vllm_chooses_drafts or bool(self.roster.seeded)
+        plan = StepPlan(drafts=most, guided=guided)
+        if is_fixed or not most:
+            return plan
+        if size > self.limits.round_by_round or len(self.tuner.choices) == 1:
+            plan.drafts = self.tuner.choose(size, most, guided)
+            return plan
+        budget = self.pacer.switches.burst_ms / 1e3 or math.inf
+        chosen = self.tuner.for_each_round(size, most, guided, budget)
+        if isinstance(chosen, Choice):
+            plan.choice = chosen
+        else:
+            plan.drafts = chosen
+        return plan
+
+    def _most_own_drafts(self, starts: dict[Request, int]) -> int:
+        room = self.limits.max_model_len - 1 - max(starts.values())
+        return max(
+            drafts
+            for drafts, sizes in self.limits.batch_sizes.items()
+            if not drafts or (drafts < room and len(starts) <= sizes[-1])
+        )
 
     def _before_stock_step(
         self, step: SchedulerOutput, requests: Sequence[Request]
@@ -126,6 +170,9 @@ class Planner:
         if not starts or not enough:
             return StepPlan()
         plan = StepPlan(drafts=min(enough), leaders=[r.request_id for r in starts])
+        if self.own_drafts:
+            most = self._most_own_drafts(starts)
+            plan.drafts = self.tuner.choose(len(starts), most, plan.guided)
         bounds = self.pacer.round_limits(step, len(starts), plan.drafts, True)
         return self._fit(step, starts, plan, bounds)
 
@@ -149,10 +196,11 @@ class Planner:
         if limits.returns_experts:
             tokens //= len(starts)
         bounds["--max-num-batched-tokens"] = max(tokens // width, int(not leads))
-        if (most := limits.most_drafts) or leads:
-            room = limits.max_model_len - max(starts.values()) - most - 1
-            bounds["--max-model-len"] = room // width
-        per_round = self.tuner.expected_tokens(plan.drafts)
+        if self.own_drafts and plan.drafts:
+            bounds["tokens with drafts"] = MOST_BURST_TOKENS // width
+        room = limits.max_model_len - max(starts.values()) - limits.most_drafts - 1
+        bounds["--max-model-len"] = room // width
+        per_round = self.tuner.acceptance[plan.guided].tokens[plan.drafts]
         needed = max(
             self._tokens_left(request) / per_round - request.num_output_placeholder_steps
             for request in starts

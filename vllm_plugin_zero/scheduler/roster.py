@@ -16,12 +16,21 @@ class Roster:
     def __init__(self) -> None:
         self.stock_only: dict[str, str] = {}  # With the reason.
         self.seeded: set[str] = set()  # From their first step on.
+        self.guided: set[str] = set()  # Those with a grammar, likewise.
         self.preparing: set[str] = set()  # A worker is still compiling their grammar.
         # A structured request's state on arrival: a worker follows it from token one.
         self._reasoning: dict[str, Reasoning] = {}
 
     def __len__(self) -> int:
-        return len({*self.stock_only, *self.seeded, *self.preparing, *self._reasoning})
+        return len(
+            {
+                *self.stock_only,
+                *self.seeded,
+                *self.guided,
+                *self.preparing,
+                *self._reasoning,
+            }
+        )
 
     def add(self, request: Request, blocker: str | None) -> None:
         if blocker is not None:
@@ -40,6 +49,7 @@ class Roster:
                 self.seeded.add(name)
             if name in self._reasoning:
                 structured[name] = self._reasoning[name]
+        self.guided.update(structured)
         self.preparing.update(structured)
         return structured
 
@@ -53,5 +63,6 @@ class Roster:
     def forget(self, request_id: str) -> None:
         self.stock_only.pop(request_id, None)
         self.seeded.discard(request_id)
+        self.guided.discard(request_id)
         self.preparing.discard(request_id)
         self._reasoning.pop(request_id, None)

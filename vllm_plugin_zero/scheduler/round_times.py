@@ -46,6 +46,17 @@ class RoundTimes:
     def measured(self, batch_size: int, drafts: int) -> float | None:
         return self._seconds.get((size_class(batch_size), drafts))
 
+    def at_least(self, batch_size: int, drafts: int) -> float:
+        """A measurement, or a lower bound: fewer drafts take no longer, and a batch takes
+        no longer for each of its requests than a smaller one."""
+        own = size_class(batch_size)
+        bounds = (
+            seconds * min(own / size, 1)
+            for (size, fewer), seconds in self._seconds.items()
+            if fewer <= drafts and (size == own or not self._is_stale(size))
+        )
+        return self.measured(batch_size, drafts) or max(bounds, default=0.0)
+
     def estimate(self, batch_size: int, drafts: int) -> float | None:
         """A recent measurement, or a cautious guess from another batch size."""
         seconds = self.measured(batch_size, drafts)

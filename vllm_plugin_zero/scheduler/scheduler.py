@@ -12,7 +12,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.sample.logits_processor.loader import LOGITSPROCS_GROUP
 
-from vllm_plugin_zero.config import hides_host
+from vllm_plugin_zero.config import hides_host, steps_block_host
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.messages import (
@@ -22,6 +22,7 @@ from vllm_plugin_zero.engine.messages import (
     get_record,
     set_plan,
 )
+from vllm_plugin_zero.engine.own_drafts import own_draft_sizes
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.scheduler import booking, grammar_checks
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
@@ -31,8 +32,11 @@ from vllm_plugin_zero.scheduler.planning import Limits, Planner
 from vllm_plugin_zero.scheduler.reporting import StepReporter
 from vllm_plugin_zero.scheduler.roster import Roster
 from vllm_plugin_zero.scheduler.vllm_stats import UnseenWork
+from vllm_plugin_zero.stages.drafters.registry import drafts_follow_matches
 from vllm_plugin_zero.stages.grammar import matchers
 from vllm_plugin_zero.upstream.scheduler import BaseScheduler
+
+_FEW_REQUESTS = 4
 
 
 class ZeroScheduler(BaseScheduler):
@@ -64,6 +68,7 @@ class ZeroScheduler(BaseScheduler):
             self.vllm_config.model_config.logits_processors
             or entry_points(group=LOGITSPROCS_GROUP)
         )
+        self._has_output = False
         # For the check of the books when the engine falls idle.
         self._latest: SchedulerOutput | None = None
         self._booked = 0
@@ -74,20 +79,29 @@ class ZeroScheduler(BaseScheduler):
         return make_pacer(self.vllm_config, self)
 
     def _make_planner(self) -> Planner:
+        config, on_host = self.vllm_config, steps_block_host()
+        blocker, by_matches = config_blocker(config), drafts_follow_matches(config)
+        sizes = ({} if blocker else own_draft_sizes(config)) | batch_sizes(config)
+        # Under a launcher each rank has its own scheduler, and their clocks differ.
+        has_clock = (
+            self.parallel_config.distributed_executor_backend != "external_launcher"
+        )
+        # On a GPU a dense model scores a few dozen tokens in the time of one.
+        is_cheap = not (on_host or config.model_config.is_moe)
         limits = Limits(
             max_model_len=self.max_model_len,
             max_step_tokens=self.scheduler_config.max_num_batched_tokens,
             most_drafts=self.num_spec_tokens,
-            batch_sizes=batch_sizes(self.vllm_config),
+            batch_sizes=sizes,
             returns_experts=self.aux_output_connector is not None,
             vllm_chooses_drafts=bool(self.dynamic_sd_lookup),
+            always_widest=is_cheap * (1 if has_clock else _FEW_REQUESTS),
+            round_by_round=_FEW_REQUESTS * (on_host and by_matches and has_clock),
         )
-        tuner = DraftTuner([*limits.batch_sizes], self.pacer.round_times)
-        # Under a launcher each rank has its own scheduler, and their clocks differ.
-        backend = self.parallel_config.distributed_executor_backend
-        if backend == "external_launcher" or limits.vllm_chooses_drafts:
-            del tuner.choices[1:]
-        reserve, blocker = partial(reserve_rounds, self), config_blocker(self.vllm_config)
+        tuner = DraftTuner([*sizes], self.pacer.round_times, by_matches)
+        if not has_clock:
+            tuner.choices = [self.num_spec_tokens]
+        reserve = partial(reserve_rounds, self)
         return Planner(limits, self.roster, self.pacer, tuner, reserve, blocker)
 
     def add_request(self, request: Request) -> None:
@@ -110,6 +124,10 @@ class ZeroScheduler(BaseScheduler):
 
     def should_schedule(self) -> bool:
         bursts = self.planner.blocker is None
+        # The first output says which rounds the worker has.
+        is_uninformed = bursts and self._latest is not None and not self._has_output
+        if is_uninformed or self.planner.must_wait(self.running):
+            return False
         return self.pacer.may_schedule(bursts) and super().should_schedule()
 
     def schedule(self, throttle_prefills: bool = False) -> SchedulerOutput:
@@ -131,6 +149,9 @@ class ZeroScheduler(BaseScheduler):
         requests = [self.requests[name] for name in step.num_scheduled_tokens]
         plan = self.planner.plan(step, requests)
         plan.reasoning = structured
+        for request in step.scheduled_new_reqs:
+            if salt := self.requests[request.req_id].cache_salt:
+                plan.salts[request.req_id] = salt
         set_plan(step, plan)
 
     def advance_requests(self, step: SchedulerOutput) -> None:
@@ -138,9 +159,8 @@ class ZeroScheduler(BaseScheduler):
         if plan.replaces_step and self.num_spec_tokens:
             # A stock step that follows must not verify drafts that were not made.
             step.num_spec_tokens_to_schedule = plan.drafts
-            self.planner.tuner.launched(len(step.num_scheduled_tokens), plan.drafts)
         super().advance_requests(step)
-        if plan.replaces_step and self.planner.has_recordings:
+        if plan.replaces_step:
             # The worker makes the masks, so the engine need not wait for earlier tokens.
             step.has_structured_output_requests = False
             step.has_structured_output_spec_decode = False
@@ -154,7 +174,9 @@ class ZeroScheduler(BaseScheduler):
     ) -> dict[int, EngineCoreOutputs]:
         step, output = scheduler_output, model_runner_output
         plan, notes, rounds = get_plan(step), get_notes(output), get_record(output).rounds
-        self.planner.has_recordings |= notes.has_recordings
+        self._has_output = True
+        if notes.has_recordings:
+            self.planner.has_recordings, self.planner.own_drafts = True, notes.own_drafts
         self.roster.read(notes, self.requests)
         self.pacer.observe(step, rounds, notes.turn)
         self._reporter.observe(step, output)
@@ -162,8 +184,9 @@ class ZeroScheduler(BaseScheduler):
             self._unseen = UnseenWork(self, step, output, rounds)
             booking.settle(self, step, plan, output)
             self._booked -= sum(plan.booked.values())
-            if rounds.number and plan.drafts and rounds.log is not None:
-                self.planner.tuner.observe(rounds.log)
+            if rounds.number and rounds.log is not None:
+                acceptance = self.planner.tuner.acceptance[plan.guided]
+                acceptance.observe(rounds.log, rounds.attended)
         outputs = super().update_from_output(step, output)
         if not (self.requests or self.has_requests()) and step is self._latest:
             self._check_books(notes.rows)

@@ -29,7 +29,7 @@ class UnseenWork:
         if (model := scheduler.perf_metrics) and model.is_enabled():
             present = filter(None, map(scheduler.requests.get, rounds.members))
             computed = {request.request_id: request.num_tokens - 1 for request in present}
-            self._work = step_work(model, burst_rows(rounds, self._plan.drafts, computed))
+            self._work = step_work(model, burst_rows(rounds, computed))
 
     def add_to(self, stats: SchedulerStats) -> None:
         for counts in self._verifications:
@@ -47,7 +47,8 @@ class UnseenWork:
         self, step: SchedulerOutput, output: ModelRunnerOutput, rounds: Rounds
     ) -> None:
         """One pass at a time: vLLM asserts that none accepts more than K."""
-        if rounds.log is None:
+        # vLLM has no counters for the drafts that rounds make by themselves.
+        if rounds.log is None or not self._scheduler.num_spec_tokens:
             return
         detailed = self._scheduler.spec_decode_metrics_level == "detailed"
         counts = rounds.log[..., [DRAFTED, ACCEPTED, DRAFTED]].tolist()

@@ -18,6 +18,7 @@ from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
 from vllm_plugin_zero.stages.core.sample import Sample
 from vllm_plugin_zero.stages.core.seeded import Seeded
+from vllm_plugin_zero.stages.drafters.text import TextDrafts
 from vllm_plugin_zero.stages.families import family_stages
 from vllm_plugin_zero.stages.grammar.stage import Grammar
 from vllm_plugin_zero.stages.options.distribution import MinP, Temperature, Truncation
@@ -51,7 +52,7 @@ FINISHING: Stages = (
     *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
     *(Temperature, MinP, Truncation, Sample),
     *(Logprobs, LogprobTokenIds, RoutedExperts, SamplingMasks, Commit, KeptState),
-    Seeded,
+    *(Seeded, TextDrafts),
 )
 STAGES: Stages = (*SCORING, *FINISHING)
 
@@ -97,7 +98,8 @@ class Pipeline:
         self._stages = {stage.name: stage for stage in (*scoring, *finishing)}
         self.drafter = drafter
         if drafter is None:
-            self.round = Round(workspace, scoring, finishing, lambda shape: 0)
+            steps = int(engine.own_drafts)  # One proposal step makes them all.
+            self.round = Round(workspace, scoring, finishing, lambda shape: steps)
         else:
             stages = [*finishing, drafter]
             self.round = Round(workspace, scoring, stages, drafter.num_proposals)

@@ -1,6 +1,7 @@
 """The private parts of vLLM's manager of structured output."""
 
 from copy import copy
+from types import SimpleNamespace
 
 import torch
 from vllm.v1.request import Request
@@ -12,10 +13,16 @@ from vllm.v1.structured_output.backend_types import (
 
 
 def backend_for(
-    manager: StructuredOutputManager, request: Request
+    manager: StructuredOutputManager, request: Request, drafts: int
 ) -> StructuredOutputBackend:
     """A copy, because guidance keeps the grammar being compiled in its backend."""
-    return copy(manager._get_backend(request.sampling_params.structured_outputs._backend))
+    name = request.sampling_params.structured_outputs._backend
+    backend = copy(manager._get_backend(name))
+    if name == "outlines":
+        # It can take back only as many tokens as the speculative config names.
+        speculation = SimpleNamespace(num_speculative_tokens=drafts)
+        backend.vllm_config = SimpleNamespace(speculative_config=speculation)
+    return backend
 
 
 def compile_grammar(

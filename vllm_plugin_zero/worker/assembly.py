@@ -11,6 +11,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm_plugin_zero.config import engine_switches
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.models import Attention, model_blocker
+from vllm_plugin_zero.engine.own_drafts import MOST_BURST_TOKENS
 from vllm_plugin_zero.executor import (
     QueryManager,
     ZeroOverheadExecutor,
@@ -48,23 +49,20 @@ def loaded_attention(runner: BaseRunner) -> list[Attention]:
 
 
 def make_executor(
-    runner: BaseRunner, device: Device
+    runner: BaseRunner, device: Device, own_sizes: dict[int, list[int]]
 ) -> tuple[Pipeline, ZeroOverheadExecutor]:
+    """`own_sizes` are those of the rounds that draft by themselves."""
     config = runner.vllm_config
     switches = engine_switches(config)
     sizes = recorded_sizes(config, device.records_on_demand)
-    largest = max(map(max, sizes.values()))
-    engine = _engine_parts(runner)
-    width = engine.most_drafts + 1
-    workspace = _workspace(runner, device, largest, width, switches.max_rounds)
+    engine = _engine_parts(runner, own_sizes)
+    workspace = _workspace(runner, device, engine, sizes | own_sizes, switches.max_rounds)
     drafter = None
     if name := drafter_class(config):
         drafter = resolve_obj_by_qualname(name)(engine, workspace, _drafter_parts(runner))
     pipeline = Pipeline(engine, workspace, drafter)
     recorded = not config.model_config.enforce_eager
-    recordings = Recordings(
-        pipeline.round, sizes, option_sets(runner), COMMON_OPTIONS, recorded
-    )
+    recordings = Recordings(pipeline.round, option_sets(runner), COMMON_OPTIONS, recorded)
     parts = math.ceil(runner.max_num_reqs / min(map(max, sizes.values())))
     in_flight = parts * config.max_concurrent_batches
     return pipeline, ZeroOverheadExecutor(
@@ -86,12 +84,13 @@ def guided_burst_seconds(config: VllmConfig) -> float:
     return engine_switches(config).burst_ms / 1e3 or math.inf
 
 
-def _engine_parts(runner: BaseRunner) -> EngineParts:
+def _engine_parts(runner: BaseRunner, own_sizes: dict[int, list[int]]) -> EngineParts:
     verifier = runner.rejection_sampler
     return EngineParts(
         config=runner.vllm_config,
         vocab_size=runner.vocab_size,
-        most_drafts=runner.num_speculative_steps,
+        most_drafts=max(own_sizes, default=runner.num_speculative_steps),
+        largest_drafting_batch=max(map(max, own_sizes.values()), default=0),
         model=runner.model,
         model_state=runner.model_state,
         takes_embeddings=runner.uses_inputs_embeds,
@@ -129,28 +128,38 @@ def _drafter_parts(runner: BaseRunner) -> DrafterParts:
 
 
 def _workspace(
-    runner: BaseRunner, device: Device, batch_size: int, width: int, rounds: int
+    runner: BaseRunner,
+    device: Device,
+    engine: EngineParts,
+    sizes: dict[int, list[int]],
+    rounds: int,
 ) -> Workspace:
-    states = runner.req_states
+    states, rounds = runner.req_states, max(rounds, 2)  # The self-check runs two.
+    batch_size = max(map(max, sizes.values()))
+    tokens = max(own[-1] * (drafts + 1) for drafts, own in sizes.items())
+    drafts, gain = states.draft_tokens, rounds * (engine.most_drafts + 1)
+    if engine.own_drafts:
+        drafts = drafts.new_full((runner.max_num_reqs, engine.most_drafts), -1)
+        gain = min(gain, max(rounds, MOST_BURST_TOKENS))
     token_counts = runner.sampler.penalties_state.output_bin_counts
     return Workspace(
         device=device,
         queries=QueryManager(runner.max_num_reqs, runner.vocab_size, device),
-        context=ZeroOverheadSpecContext(states.draft_tokens),
+        context=ZeroOverheadSpecContext(drafts),
         requests=RequestTensors(
             num_computed=states.num_computed_tokens.gpu,
             total_len=states.total_len.gpu,
             last_sampled=states.last_sampled_tokens,
             token_ids=states.all_token_ids.gpu,
-            draft_tokens=states.draft_tokens,
+            draft_tokens=drafts,
             token_counts=token_counts,
             max_model_len=states.all_token_ids.gpu.stride(0),
-            num_drafts=states.draft_tokens.shape[1],
+            num_drafts=drafts.shape[1],
             vocab_size=token_counts.stride(0),
         ),
         inputs=ModelInputs(
             *(getattr(runner.input_buffers, name) for name in ModelInputs._fields)
         ),
-        batch=Batch.allocate(batch_size, width, device.torch_device),
-        results=Results.allocate(batch_size, rounds, width, device.torch_device),
+        batch=Batch.allocate(batch_size, tokens, device.torch_device),
+        results=Results.allocate(batch_size, rounds, gain, device.torch_device),
     )

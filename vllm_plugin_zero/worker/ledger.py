@@ -28,6 +28,7 @@ class Ledger:
         return {
             "bursts": totals["bursts"],
             "rounds": totals["rounds"],
+            "request_rounds": totals["request_rounds"],
             "burst_tokens": totals["tokens:burst"],
             "stock_steps": totals["steps:stock"],
             "fallbacks": labelled(totals, "fallbacks"),

@@ -37,15 +37,12 @@ class NoteTaker:
         self._preparing.pop(request_id, None)
         self.failed.pop(request_id, None)
 
-    def take(self, step: SchedulerOutput, turn: float, rows: int | None) -> Notes:
+    def take(self, step: SchedulerOutput) -> Notes:
         scheduled = step.num_scheduled_tokens
         finished = self._take_prepared(0 if scheduled else _PATIENCE_SECONDS)
         broken = (name for name, succeeded in finished.items() if not succeeded)
         self.decline(broken, "grammar failed in worker")
         notes = Notes(
-            has_recordings=rows is not None,
-            rows=rows or 0,
-            turn=turn,
             prepared=[*finished],
             declined=self._declined,
             unprocessed=self._unprocessed,

@@ -8,7 +8,10 @@ from vllm_plugin_zero.stop_sequences import stop_sequences
 
 
 def as_query(
-    runner: GPUModelRunner, request: NewRequestData, options: frozenset[str]
+    runner: GPUModelRunner,
+    request: NewRequestData,
+    options: frozenset[str],
+    cache_salt: str | None,
 ) -> Query:
     """For a request that the runner has added."""
     row = runner.req_states.req_id_to_index[request.req_id]
@@ -27,5 +30,6 @@ def as_query(
         seed=int(states.seeds.np[row]),  # vLLM draws one if the user gave none.
         min_tokens=params.min_tokens,
         options=options,
+        cache_salt=cache_salt,
         params=params,
     )

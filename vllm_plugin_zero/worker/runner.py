@@ -113,8 +113,12 @@ class ZeroModelRunner(RecordingRunner):
     def _conclude(self, output: Any) -> Any:
         """Add the tokens of any leading rounds, the notes and the step's record."""
         launched, turn = self._launched, self._turns.end()
-        rows = len(self.executor.queries) if self.executor else None
-        notes = self._notes.take(launched.step, turn.launched - turn.began, rows)
+        notes = self._notes.take(launched.step)._replace(
+            has_recordings=self.executor is not None,
+            own_drafts=self.drafts_blocker is None,
+            rows=len(self.executor.queries) if self.executor else 0,
+            turn=turn.launched - turn.began,
+        )
         record = cache(launched.record)
         if self.ledger and launched.step.num_scheduled_tokens:
             self.ledger.add(record)
@@ -174,8 +178,8 @@ class ZeroModelRunner(RecordingRunner):
 
     def _launch(self, request_ids: Sequence[str], plan: StepPlan) -> Burst:
         assert self.executor is not None
-        burst = self.executor.launch(request_ids, plan.rounds, plan.drafts)
-        if burst.shape in self.executor.recordings.failed:
+        burst = self.executor.launch(request_ids, plan.rounds, plan.drafts, plan.choice)
+        if not self.executor.recordings.failed.isdisjoint(burst.shapes):
             self._notes.decline(request_ids, "recording failed")
         self._launched.bursts.append(burst)
         return burst
@@ -192,11 +196,13 @@ class ZeroModelRunner(RecordingRunner):
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
-        awaited = get_plan(scheduler_output).reasoning
+        plan = get_plan(scheduler_output)
+        awaited = plan.reasoning
         for request in scheduler_output.scheduled_new_reqs:
             name, futures = request.req_id, []
             if self.executor is not None:
-                query = as_query(self, request, self.pipeline.options(request))
+                options = self.pipeline.options(request)
+                query = as_query(self, request, options, plan.salts.get(name))
                 self.executor.queries.admit([query])
                 futures = self.pipeline.admit(request, awaited.get(name, Reasoning()))
                 if self.custom_processors.have_taken(query.row):

@@ -10,22 +10,31 @@ from vllm.config import VllmConfig
 from vllm.distributed.parallel_state import is_global_first_rank
 
 from vllm_plugin_zero.config import engine_switches
+from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
+from vllm_plugin_zero.engine.own_drafts import (
+    describe_own_drafts,
+    own_draft_sizes,
+    own_drafts_blocker,
+)
 from vllm_plugin_zero.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.core.base import Trial
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.pipeline import Pipeline
 from vllm_plugin_zero.upstream.patches import placeholder_drafts
 from vllm_plugin_zero.upstream.runner import BaseRunner
 from vllm_plugin_zero.worker.assembly import (
     guided_burst_seconds,
+    loaded_attention,
     loaded_model_blocker,
     make_executor,
 )
 from vllm_plugin_zero.worker.processors import CustomProcessors
 from vllm_plugin_zero.worker.ranks import TensorParallelRanks
-from vllm_plugin_zero.worker.self_check.check import self_check
+from vllm_plugin_zero.worker.self_check.check import check_own_drafts, self_check
 from vllm_plugin_zero.worker.weights import WeightWatch
 
 
@@ -41,6 +50,8 @@ class RecordingRunner(BaseRunner):
         self.switches = engine_switches(vllm_config)
         self.executor: ZeroOverheadExecutor | None = None
         self.blocker: str | None = None  # Why there is no executor, if one was wanted.
+        # Why rounds make no drafts of their own. None once they are known to.
+        self.drafts_blocker: str | None = "no rounds"
         self.draft_head: DraftHead | None = None
         self.weight_watch: WeightWatch | None = None
 
@@ -76,14 +87,21 @@ class RecordingRunner(BaseRunner):
             self.draft_head = None
             return
         ranks, failure = TensorParallelRanks(), "recording failed"
+        config = self.vllm_config
+        self.drafts_blocker = own_drafts_blocker(config, loaded_attention(self))
+        own_sizes = {} if self.drafts_blocker else own_draft_sizes(config)
+        sizes = recorded_sizes(config, self.zero_device.records_on_demand)
         try:
-            ranks.attempt(self._make_executor)
+            ranks.attempt(partial(self._make_executor, own_sizes))
             assert self.executor is not None
             with self.pipeline.start_up(), self.custom_processors.set_aside():
-                ranks.attempt(partial(self.executor.recordings.warm_up, ranks))
+                ranks.attempt(partial(self.executor.recordings.add, sizes, ranks))
                 self.weight_watch = WeightWatch(self.recorded_modules)
                 failure = "self-check failed"
-                ranks.attempt(partial(self_check, self, self.pipeline.trials(), ranks))
+                trials = self.pipeline.trials()
+                ranks.attempt(partial(self_check, self, trials, ranks))
+                if own_sizes:
+                    self._add_own_drafts(own_sizes, trials, ranks)
             self.executor.reset()
             self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
         except Exception as error:
@@ -92,8 +110,24 @@ class RecordingRunner(BaseRunner):
             self.blocker = failure
             self._stop_executor()
 
-    def _make_executor(self) -> None:
-        self.pipeline, self.executor = make_executor(self, self.zero_device)
+    def _add_own_drafts(
+        self, sizes: dict[int, list[int]], trials: dict[str, Trial], ranks: Ranks
+    ) -> None:
+        """If these rounds fail, those without drafts still run."""
+        assert self.executor is not None
+        failure = "recording them failed"
+        try:
+            ranks.attempt(partial(self.executor.recordings.add, sizes, ranks))
+            failure = "their self-check failed"
+            ranks.attempt(partial(check_own_drafts, self, sizes, trials, ranks))
+        except Exception as error:
+            self._stop_if_damaged(f"no drafts, as {failure}", error)
+            message = "vllm-plugin-zero: no drafts, as %s: %s"
+            logger.warning(message, failure, error, exc_info=True)
+            self.drafts_blocker = failure
+
+    def _make_executor(self, own_sizes: dict[int, list[int]]) -> None:
+        self.pipeline, self.executor = make_executor(self, self.zero_device, own_sizes)
         self.custom_processors = CustomProcessors(self.sampler)
 
     def _stop_if_damaged(self, failure: str, error: Exception) -> None:
@@ -134,6 +168,8 @@ class RecordingRunner(BaseRunner):
         kind = "unrecorded" if self.model_config.enforce_eager else "recorded"
         if self.speculative_config is not None:
             budget += f", drafting by {self.speculative_config.method}"
+        else:
+            budget += f", {describe_own_drafts(self.vllm_config, self.drafts_blocker)}"
         if self.draft_head is not None:
             budget += f" with a 4-bit head of {self.draft_head.nbytes / 2**20:.0f} MiB"
         thread = "off" if switches.no_thread else "on"

@@ -1,7 +1,5 @@
 """Numba kernels for `stages/core/commit.py`."""
 
-import torch
-
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
@@ -12,11 +10,13 @@ from vllm_plugin_zero.executor.buffers import (
     DRAFTED,
     HEADER,
     LOG_WIDTH,
+    MATCHED,
     POSITION,
     PROPOSED,
     ROUNDS,
     Batch,
     Limits,
+    Proposals,
     RequestTensors,
     Results,
     Verdict,
@@ -30,13 +30,13 @@ def commit(
     shape: RoundShape,
     batch: Batch,
     verdict: Verdict,
-    proposal_lens: torch.Tensor,
+    proposals: Proposals,
     requests: RequestTensors,
     limits: Limits,
     results: Results,
 ) -> None:
     _commit[shape.batch_size](
-        batch, verdict, proposal_lens, requests, limits, results, shape.width
+        batch, verdict, proposals, requests, limits, results, shape.width
     )
 
 
@@ -61,7 +61,7 @@ def _commit(
     stop: int,
     batch: Batch,
     verdict: Verdict,
-    proposal_lens: Pointer,
+    proposals: Proposals,
     requests: RequestTensors,
     limits: Limits,
     results: Results,
@@ -91,7 +91,8 @@ def _commit(
 
         log = at(result, results.log_column + result[ROUNDS] * LOG_WIDTH)
         log[ACCEPTED], log[DRAFTED] = verdict.lens[i] - 1, 0
-        log[PROPOSED] = min(proposal_lens[row], width - 1)
+        log[PROPOSED] = min(proposals.lens[row], width - 1)
+        log[MATCHED] = proposals.matches[row]
         for j in range(1, width):
             log[DRAFTED] += batch.candidates[i * width + j] >= 0
         verdict.lens[i] = kept

@@ -11,10 +11,11 @@ def measure_ngram(
     scores: torch.Tensor,
     total_len: torch.Tensor,
     lens: torch.Tensor,
+    matches: torch.Tensor,
     num_scores: int,
     radix: int,
 ) -> None:
-    _measure_ngram[len(rows)](rows, scores, total_len, lens, num_scores, radix)
+    _measure_ngram[len(rows)](rows, scores, total_len, lens, matches, num_scores, radix)
 
 
 @kernel
@@ -25,6 +26,7 @@ def _measure_ngram(
     scores: Pointer,
     total_len: Pointer,
     lens: Pointer,
+    matches: Pointer,
     num_scores: int,
     radix: int,
 ) -> None:
@@ -32,7 +34,8 @@ def _measure_ngram(
         best = 0
         for j in range(num_scores):
             best = max(best, scores[i * num_scores + j])
+        length, position = divmod(max(best - 1, 0), radix)
         lens[i] = 0
-        if best > 0 and rows[i] >= 0:
-            length, position = divmod(best - 1, radix)
-            lens[i] = total_len[rows[i]] - position - length
+        if rows[i] >= 0:
+            matches[rows[i]] = length
+            lens[i] = total_len[rows[i]] - position - length if best else 0

@@ -1,6 +1,5 @@
 """Triton kernels for `stages/core/commit.py`."""
 
-import torch
 import triton
 import triton.language as tl
 
@@ -8,6 +7,7 @@ from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.buffers import (
     Batch,
     Limits,
+    Proposals,
     RequestTensors,
     Results,
     Verdict,
@@ -24,6 +24,7 @@ _HEADER = tl.constexpr(buffers.HEADER)
 _ACCEPTED = tl.constexpr(buffers.ACCEPTED)
 _DRAFTED = tl.constexpr(buffers.DRAFTED)
 _PROPOSED = tl.constexpr(buffers.PROPOSED)
+_MATCHED = tl.constexpr(buffers.MATCHED)
 _LOG_WIDTH = tl.constexpr(buffers.LOG_WIDTH)
 _STOPS = tl.constexpr(MAX_STOPS)
 _STOP_LEN = tl.constexpr(MAX_SEQUENCE_LEN)
@@ -33,12 +34,12 @@ def commit(
     shape: RoundShape,
     batch: Batch,
     verdict: Verdict,
-    proposal_lens: torch.Tensor,
+    proposals: Proposals,
     requests: RequestTensors,
     limits: Limits,
     results: Results,
 ) -> None:
-    groups = batch, verdict, proposal_lens, requests, limits, results
+    groups = batch, verdict, proposals, requests, limits, results
     block = triton.next_power_of_2(shape.width)
     _commit[(shape.batch_size,)](*groups, shape.width, block, num_warps=1)
 
@@ -47,7 +48,7 @@ def commit(
 def _commit(
     batch: Batch,
     verdict: Verdict,
-    proposal_lens: tl.tensor,
+    proposals: Proposals,
     requests: RequestTensors,
     limits: Limits,
     results: Results,
@@ -112,7 +113,8 @@ def _commit(
     log = result + results.log_column + rounds * _LOG_WIDTH
     tl.store(log + _ACCEPTED, count - 1)
     tl.store(log + _DRAFTED, tl.sum((drafts >= 0).to(tl.int32), axis=0))
-    tl.store(log + _PROPOSED, tl.minimum(tl.load(proposal_lens + row), width - 1))
+    tl.store(log + _PROPOSED, tl.minimum(tl.load(proposals.lens + row), width - 1))
+    tl.store(log + _MATCHED, tl.load(proposals.matches + row))
     tl.store(result + _COUNT, delivered + kept)
     tl.store(result + _ROUNDS, rounds + 1)
     tl.store(result + _POSITION, length + kept)

@@ -10,12 +10,13 @@ def measure_ngram(
     scores: torch.Tensor,
     total_len: torch.Tensor,
     lens: torch.Tensor,
+    matches: torch.Tensor,
     num_scores: int,
     radix: int,
 ) -> None:
     block = triton.next_power_of_2(num_scores)
     _measure_ngram[(len(rows),)](
-        rows, scores, total_len, lens, num_scores, radix, block, num_warps=1
+        rows, scores, total_len, lens, matches, num_scores, radix, block, num_warps=1
     )
 
 
@@ -25,6 +26,7 @@ def _measure_ngram(
     scores: tl.tensor,
     total_len: tl.tensor,
     lens: tl.tensor,
+    matches: tl.tensor,
     num_scores: tl.constexpr,
     radix: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -35,4 +37,5 @@ def _measure_ngram(
     matched = (best > 0) & (row >= 0)
     end = (best - 1) // radix + (best - 1) % radix
     following = tl.load(total_len + row, mask=matched, other=0) - end
+    tl.store(matches + row, tl.maximum(best - 1, 0) // radix, mask=row >= 0)
     tl.store(lens + i, tl.where(matched, following, 0))

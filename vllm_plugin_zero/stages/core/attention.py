@@ -14,7 +14,11 @@ from vllm.v1.worker.utils import AttentionGroup
 
 from vllm_plugin_zero.stages.core.lineage import step_class
 from vllm_plugin_zero.stages.core.parts import EngineParts
-from vllm_plugin_zero.upstream.attention import rebuild_mla_decode
+from vllm_plugin_zero.upstream.attention import (
+    rebuild_mla_decode,
+    taking_as_decodes,
+    widen_scratch,
+)
 
 # Builders whose `update_draft_decode_metadata` works for any number of tokens a row,
 # although vLLM promises it only for one.
@@ -42,6 +46,17 @@ REBUILT = (
     "KimiK3IndexerMetadataBuilder",
     "KpoolTailMetadataBuilder",
     "FlashMLASparseMetadataBuilder",
+)
+# Builders that decode several tokens a row, although vLLM was told of no speculation.
+WIDENED = (
+    "CpuMetadataBuilder",
+    "FlashAttentionMetadataBuilder",
+    "FlashInferMetadataBuilder",
+    "TritonAttentionMetadataBuilder",
+    "FlashInferMLAMetadataBuilder",
+    "TokenspeedMLAMetadataBuilder",
+    "TritonMLAMetadataBuilder",
+    *REPLANNED,
 )
 
 
@@ -155,24 +170,30 @@ class StaticAttention:
         shared = engine.block_tables.slot_mappings
         self._slot_mappings = shared if slot_mappings is None else slot_mappings
         self._states: dict[tuple[int, int], AttentionState] = {}
+        self._scratch: dict[Any, torch.Tensor] = {}
 
     def plan(self, rows: int, width: int) -> None:
         """Build metadata as for a full CUDA graph. Overwrites the input buffers."""
         engine = self._engine
         if (rows, width) in self._states:
             return
-        state = prepare_inputs_to_capture(
-            rows,
-            rows * width,
-            engine.model_state,
-            self._buffers,
-            engine.block_tables,
-            self._groups,
-            engine.kv_cache_config,
-            full_cudagraph=True,
-            max_query_len=width,
-            slot_mappings_buffer=self._slot_mappings,
-        )
+        builders = map(decoding_builder, each_group(self._groups))
+        with taking_as_decodes(builders if engine.own_drafts else (), width):
+            state = prepare_inputs_to_capture(
+                rows,
+                rows * width,
+                engine.model_state,
+                self._buffers,
+                engine.block_tables,
+                self._groups,
+                engine.kv_cache_config,
+                full_cudagraph=True,
+                max_query_len=width,
+                slot_mappings_buffer=self._slot_mappings,
+            )
+        if engine.own_drafts and width > 1:
+            for metadata in state.attn_metadata.values():
+                widen_scratch(metadata, engine.most_drafts + 1, self._scratch)
         self._states[rows, width] = only_decodes(state)
 
     def refresh(

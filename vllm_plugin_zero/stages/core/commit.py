@@ -4,6 +4,7 @@ They go to vLLM's request state and to the burst's results. A request that has e
 marked as done, and later rounds write nothing for it.
 """
 
+from vllm_plugin_zero.executor.buffers import Proposals
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import VllmStage
 
@@ -19,7 +20,7 @@ class Commit(VllmStage):
             state.shape,
             state.batch,
             state.verdict,
-            state.context.proposal_lens,
+            Proposals(state.context.proposal_lens, state.context.matches),
             self.requests,
             self.queries.limits,
             self.workspace.results,

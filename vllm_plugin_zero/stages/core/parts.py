@@ -42,6 +42,8 @@ class EngineParts:
     config: "VllmConfig"
     vocab_size: int
     most_drafts: int  # That a round verifies for one request.
+    # The largest batch for which rounds draft by themselves. 0 if they never do.
+    largest_drafting_batch: int
 
     model: torch.nn.Module
     model_state: "ModelState"
@@ -61,3 +63,7 @@ class EngineParts:
     block_verification: bool
     draft_logits: "DraftLogitsCache | None"  # Only if drafts are sampled.
     has_draft_head: bool  # The drafter's 4-bit head.
+
+    @property
+    def own_drafts(self) -> bool:
+        return self.largest_drafting_batch > 0

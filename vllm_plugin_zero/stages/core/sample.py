@@ -15,19 +15,30 @@ class Sample(VllmStage):
 
     def set_up(self) -> None:
         self._ones = torch.ones_like(self.workspace.inputs.seq_lens)
-        if self.engine.most_drafts:
+        self._lens = torch.ones_like(self._ones)
+        if self.engine.config.speculative_config:
             self._temperatures = draft_temperature_option(self.engine.sampler, self.fixed)
 
     def trial(self) -> Trial:
         return Trial()
 
     def run(self, state: RoundState) -> None:
-        draw, context = self._verify if state.shape.drafts else self._draw, state.context
-        context.accepted_token_ids, context.accepted_lens = draw(state)
+        context, shape = state.context, state.shape
+        if shape.drafts and not self.engine.own_drafts:
+            context.accepted_token_ids, context.accepted_lens = self._verify(state)
+        else:
+            context.accepted_token_ids = self._draw(state).view(-1, shape.width)
+            lens = self._lens if shape.drafts else self._ones
+            context.accepted_lens = lens[: shape.batch_size]
+            if shape.drafts:
+                # Each position is drawn with its own noise, as in a plain step. So the
+                # tokens up to the first that differs from its draft are a plain step's.
+                count_accepted = self.kernels("text_drafts").count_accepted
+                count_accepted(state.batch.candidates, state.verdict)
         context.accepted_seq_ids = state.batch.live_rows
 
-    def _draw(self, state: RoundState) -> tuple[torch.Tensor, torch.Tensor]:
-        sampled = gumbel_sample(
+    def _draw(self, state: RoundState) -> torch.Tensor:
+        return gumbel_sample(
             state.logits,
             state.batch.token_rows,
             self.queries.temperature,
@@ -37,9 +48,9 @@ class Sample(VllmStage):
             is_drafting=False,
             use_fp64=self.engine.sampler.use_fp64_gumbel,
         )
-        return sampled.view(-1, 1), self._ones[: state.shape.batch_size]
 
     def _verify(self, state: RoundState) -> tuple[torch.Tensor, torch.Tensor]:
+        """As vLLM's stock steps with the same speculative config do."""
         engine, inputs, batch = self.engine, state.inputs, state.batch
         return rejection_sample(
             state.logits,

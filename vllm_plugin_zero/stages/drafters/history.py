@@ -25,6 +25,12 @@ class HistoryDrafter(Drafter):
 
 
 class SuffixDrafter(HistoryDrafter):
+    def set_up(self) -> None:
+        super().set_up()
+        # vLLM does not say how long its match is, but a longer one gets more drafts.
+        context = self.workspace.context
+        context.matches = context.proposal_lens
+
     def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return self.speculator.drafts, self.speculator.num_valid
 
@@ -47,6 +53,7 @@ class NgramDrafter(HistoryDrafter):
             scores=speculator.scratch,
             total_len=self.requests.total_len,
             lens=self._lens,
+            matches=self.workspace.context.matches,
             num_scores=speculator.n_blocks,
             radix=speculator.max_model_len + 1,
         )

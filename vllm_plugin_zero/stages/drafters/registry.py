@@ -14,14 +14,20 @@ class Registration(NamedTuple):
     drafter: str  # Within this package.
     # Whether a round may verify fewer drafts than `num_speculative_tokens`.
     shortens: bool = True
+    # Whether its drafts follow a match in earlier text, and each round makes them all.
+    matches: bool = False
 
 
 _BLOCK = Registration("block.BlockDrafter")
 _HEAD = Registration("model.EagleDrafter")
 # By exact class: a subclass may do host work that a recording would miss.
 _DRAFTERS = {
-    "ngram.speculator.NgramGPUSpeculator": Registration("history.NgramDrafter"),
-    "suffix.speculator.SuffixSpeculator": Registration("history.SuffixDrafter"),
+    "ngram.speculator.NgramGPUSpeculator": Registration(
+        "history.NgramDrafter", matches=True
+    ),
+    "suffix.speculator.SuffixSpeculator": Registration(
+        "history.SuffixDrafter", matches=True
+    ),
     "standalone_ar.speculator.StandaloneARSpeculator": Registration(
         "model.DraftModelDrafter"
     ),
@@ -50,6 +56,12 @@ def drafter_class(config: VllmConfig) -> str | None:
     """The qualified name of the engine's drafter, if it speculates and there is one."""
     registration = _registration(config)
     return None if registration is None else _OURS + registration.drafter
+
+
+def drafts_follow_matches(config: VllmConfig) -> bool:
+    """Also true of the drafts that rounds make without a speculative config."""
+    registration = _registration(config)
+    return registration is None or registration.matches
 
 
 def drafter_shortens(config: VllmConfig) -> bool:

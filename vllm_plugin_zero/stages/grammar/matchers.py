@@ -50,6 +50,7 @@ class Matchers:
     def __init__(self, engine: EngineParts, masks: torch.Tensor) -> None:
         """`masks` is host memory, with a row for each token that a round may score."""
         self._config, self._masks = engine.config, masks
+        self._drafts = engine.most_drafts
         self._compiler = ThreadPoolExecutor(4, "zero-grammar")
         self._lock = threading.Lock()
         # Made for the first request that needs it, since it loads the tokenizer.
@@ -137,7 +138,7 @@ class Matchers:
             if self._manager is None:
                 self._manager = StructuredOutputManager(self._config)
             owner = SCHEDULER_MANAGERS.get(id(self._config), self._manager)
-            backend = grammars.backend_for(owner, request)
+            backend = grammars.backend_for(owner, request, self._drafts)
             if isinstance(backend, XgrammarBackend):
                 key = request.structured_output_request.structured_output_key
                 self._note_grammar(backend, hash(key))

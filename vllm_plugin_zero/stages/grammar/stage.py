@@ -60,7 +60,6 @@ class Grammar(VllmStage, GuidingStage):
         device, batch = self.workspace.device, self.workspace.batch
         size, tokens = len(batch.members), len(batch.token_rows)
         drafts = self.engine.most_drafts
-        self._stride = drafts + 1  # Rows of masks for each guided request.
 
         def shared(dtype: torch.dtype, *shape: int) -> _Shared:
             tensor = torch.full(shape, -1, dtype=dtype, device=device.torch_device)
@@ -119,7 +118,7 @@ class Grammar(VllmStage, GuidingStage):
         self._guided = [
             (queries[i], self._compiled[queries[i].request_id].result()) for i in places
         ]
-        self._shape, count, stride = shape, len(places), self._stride
+        self._shape, count, stride = shape, len(places), shape.width
         self._masks = self._all_masks.first(count * stride)
         self._progress = self._all_progress.first(count)
         self._forcing = shape.drafts > 0 and any(map(self._may_force, queries))
@@ -196,7 +195,7 @@ class Grammar(VllmStage, GuidingStage):
         return matcher, report[1 + RECENT - (length - known) : 1 + RECENT]
 
     def _fill_masks(self, places: range) -> None:
-        guided, drafts, stride = self._guided, self._next_drafts, self._stride
+        guided, drafts, stride = self._guided, self._next_drafts, self._shape.width
         self._matchers.fill_all((guided[i][1], drafts[i], i * stride) for i in places)
 
     def _advance_and_fill(self, places: range) -> None:
@@ -205,13 +204,14 @@ class Grammar(VllmStage, GuidingStage):
 
     def _may_force(self, query: Query) -> bool:
         """Other drafts would change the output of a request with a seed, and of a
-        sampled one whose verification uses the drafter's probabilities."""
+        sampled one whose verification uses the drafter's probabilities. Neither holds
+        for the drafts that rounds make by themselves."""
         if self.name not in query.options:
             return False
         kind = query.params.sampling_type
-        return kind == SamplingType.GREEDY or (
-            kind == SamplingType.RANDOM and self.engine.draft_logits is None
-        )
+        if self.engine.own_drafts or kind == SamplingType.GREEDY:
+            return True
+        return kind == SamplingType.RANDOM and self.engine.draft_logits is None
 
     def _force_drafts(self) -> None:
         """Let text that the grammar dictates take the place of the first drafts."""

@@ -1,7 +1,7 @@
 """Decodes a few tokens in rounds and in stock steps at start-up, and compares them."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain, count, repeat
@@ -26,6 +26,11 @@ _ALTERNATIVES = 20
 # Left out of the stock steps, whose logprobs must list the tokens that these rule out.
 _TRUNCATING = "temperature", "top_k", "min_p"
 _DRAFT_TRIALS = {f"drafter {n}": Trial(prompt=(100, 110 + n, 120 + n)) for n in range(4)}
+# Its answer is written among the skipped tokens. Only a drafter reads those.
+_RECALL_TRIAL = {"text drafts": Trial({"logprobs": 1}, skipped=18)}
+_WRONG_DRAFT = 10  # The one token of that answer which is written wrongly.
+
+Sizes = Mapping[int, Sequence[int]]  # Of the batches, by the number of drafts.
 
 
 class SelfCheckError(RuntimeError):
@@ -34,28 +39,53 @@ class SelfCheckError(RuntimeError):
 
 def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) -> None:
     """`trials` has a request for each stage, by its name."""
-    start, counts = time.perf_counter(), [*batch_sizes(runner.vllm_config)]
+    sizes = batch_sizes(runner.vllm_config)
+    counts = [*sizes]
     lengths = chain(counts, repeat(counts[-1]))
     plans = [StepPlan(rounds, next(lengths)) for rounds in (1, 1, 2)]
     first = {name: trials[name] for name in _FIRST_BATCH}
     others = {name: trial for name, trial in trials.items() if name not in first}
     middle = StepPlan(2, counts[len(counts) // 2])
-    cache = runner.cache_config.cache_dtype
-    quantised = runner.model_config.quantization or cache != "auto"
-    tokens = TokenJudge(float32=runner.dtype == torch.float32 and not quantised)
-    runner.kv_connector.set_disabled(True)
-    try:
-        unchecked = _check_all(runner, first, plans, ranks, tokens)
-        unchecked += _check_all(runner, others, [middle], ranks, tokens)
+    tokens = _token_judge(runner)
+    with _checking(runner) as unchecked:
+        check = partial(_check_all, runner, sizes, ranks)
+        unchecked += check(first, plans, tokens) + check(others, [middle], tokens)
         if runner.get_draft_model() is not None:
             drafts = DraftJudge(counts[0])
-            if _check_all(runner, _DRAFT_TRIALS, [StepPlan(2, counts[0])], ranks, drafts):
+            if check(_DRAFT_TRIALS, [StepPlan(2, counts[0])], drafts):
                 unchecked.append("drafter")
             elif not drafts.has_compared:
                 logger.warning(
                     "The start-up self-check could not compare any drafts, since rounds "
                     "and stock steps chose different tokens for each of its prompts."
                 )
+
+
+def check_own_drafts(
+    runner: BaseRunner, sizes: Sizes, trials: Mapping[str, Trial], ranks: Ranks
+) -> None:
+    """Each width with drafts that are known to be right, and each option with drafts."""
+    judge, counts = _token_judge(runner), [*sizes]
+    options = {name: trial for name, trial in trials.items() if name not in _FIRST_BATCH}
+    with _checking(runner) as unchecked:
+        check = partial(_check_all, runner, sizes, ranks)
+        unchecked += check(_RECALL_TRIAL, [StepPlan(1, count) for count in counts], judge)
+        unchecked += check(options, [StepPlan(2, counts[len(counts) // 2])], judge)
+
+
+def _token_judge(runner: BaseRunner) -> TokenJudge:
+    cache = runner.cache_config.cache_dtype
+    quantised = runner.model_config.quantization or cache != "auto"
+    return TokenJudge(float32=runner.dtype == torch.float32 and not quantised)
+
+
+@contextmanager
+def _checking(runner: BaseRunner) -> Iterator[list[str]]:
+    """Yields a list for the names of the trials that do not fit."""
+    start, unchecked = time.perf_counter(), list[str]()
+    runner.kv_connector.set_disabled(True)
+    try:
+        yield unchecked
     finally:
         runner.kv_connector.set_disabled(False)
     if unchecked:
@@ -68,9 +98,10 @@ def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) ->
 
 def _check_all(
     runner: BaseRunner,
+    sizes: Sizes,
+    ranks: Ranks,
     trials: Mapping[str, Trial],
     plans: list[StepPlan],
-    ranks: Ranks,
     judge: TokenJudge | DraftJudge,
 ) -> list[str]:
     """Runs the trials in as few batches as it can. Returns the names of any left out."""
@@ -84,7 +115,7 @@ def _check_all(
     batch = MadeUpBatch(runner, length, keeps_drafts=isinstance(judge, DraftJudge))
     prefill = max((len(trial.prompt) for _, trial in fitting), default=1) + drafts
     size = min(
-        *map(max, batch_sizes(runner.vllm_config).values()),
+        *map(max, sizes.values()),
         batch.capacity,
         runner.max_num_tokens // prefill,
     )
@@ -119,18 +150,32 @@ def _decode_both(
     ranks: Ranks,
 ) -> list[Pair]:
     ours = [_request(runner, name, t, t.options) for name, t in trials.items()]
-    with batch.admitted(ours):
-        for left, plan in enumerate(plans):
-            ranks.attempt(partial(batch.decode, ours[: max(len(ours) - left, 1)], plan))
-
     stock = [_request(runner, name, t, _oracle(runner, t)) for name, t in trials.items()]
-    with _processed_logprobs(runner), batch.admitted(stock):
-        while behind := [
-            theirs
-            for theirs, our in zip(stock, ours, strict=True)
-            if len(theirs.tokens) < len(our.tokens)
-        ]:
-            batch.decode(behind)
+
+    def run_rounds() -> None:
+        with batch.admitted(ours):
+            for left, plan in enumerate(plans):
+                members = ours[: max(len(ours) - left, 1)]
+                ranks.attempt(partial(batch.decode, members, plan))
+
+    def run_stock_steps(lengths: list[int]) -> None:
+        wanted = [*zip(stock, lengths, strict=True)]
+        with _processed_logprobs(runner), batch.admitted(stock):
+            while behind := [r for r, length in wanted if len(r.tokens) < length]:
+                batch.decode(behind)
+
+    if trials.keys() == _RECALL_TRIAL.keys():
+        run_stock_steps([1 + sum(plan.tokens for plan in plans)])
+        [our], [theirs] = ours, stock
+        our.least_tokens = 2 + len(plans)
+        text = theirs.prompt[theirs.trial.skipped :] + theirs.tokens
+        our.prompt[: len(text)] = text
+        our.prompt[len(our.trial.prompt) + _WRONG_DRAFT] ^= 1
+        run_rounds()
+        del theirs.tokens[len(our.tokens) :]
+    else:
+        run_rounds()
+        run_stock_steps([len(our.tokens) for our in ours])
     return [*zip(ours, stock, strict=True)]
 
 

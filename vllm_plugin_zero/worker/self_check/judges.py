@@ -106,6 +106,8 @@ def _disagreement(
                 return (
                     f"gave a logprob of {value:.2f} where a stock step gave {stock:.2f}"
                 )
+    if our.tokens == theirs.tokens and len(our.tokens) < our.least_tokens:
+        return "accepted none of the drafts that were right"
     return None
 
 

@@ -77,6 +77,7 @@ class MadeUpRequest:
     prompt: list[int]
     params: SamplingParams
     trial: Trial
+    least_tokens: int = 0  # That rounds must yield, if its drafts are known to be right.
     tokens: list[int] = field(default_factory=list)
     # For each token, if the request asks for logprobs: their values by token id.
     logprobs: list[dict[int, float]] = field(default_factory=list)
