@@ -29,7 +29,7 @@ def draw(comparison: Comparison, title: str) -> Figure:
             color="black",
         )
     whiskers.set_label("range of the runs")
-    axes.set_xticks(range(len(workloads)), workloads)
+    axes.set_xticks(range(len(workloads)), [w.replace(", ", "\n") for w in workloads])
     axes.set_title(title, parse_math=False)
     axes.set_ylabel("decode speed against the switch off")
     axes.margins(y=0.1)

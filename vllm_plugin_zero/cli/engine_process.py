@@ -6,6 +6,8 @@ import subprocess
 import sys
 import tempfile
 import time
+import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
@@ -33,7 +35,7 @@ class Mode:
 
 @dataclass(frozen=True)
 class Workload:
-    """One batch: lists of token ids, or chat messages as strings."""
+    """Prompts are lists of token ids, or chat messages as strings."""
 
     name: str
     prompts: Sequence[Any]
@@ -41,19 +43,34 @@ class Workload:
     sampling: Mapping[str, Any] = field(
         default_factory=lambda: {"temperature": 0, "ignore_eos": True}
     )
+    batch_size: int | None = None  # By default all the prompts are one batch.
 
 
 @dataclass(frozen=True)
 class Run:
     seconds: float
-    prefill_seconds: float  # Of the same batch with one output token.
+    prefill_seconds: float  # Of the same prompts with one output token.
     tokens: list[list[int]]
     counters: dict[str, int]  # What the run added to `zero_stats`.
+    batches: int = 1  # Of equal size, one after the other.
+
+    @property
+    def batch_size(self) -> float:
+        return len(self.tokens) / self.batches
+
+    @property
+    def first_token_ms(self) -> float:
+        """Until every request of a mean batch has its first token."""
+        return 1e3 * self.prefill_seconds / self.batches
 
     @property
     def ms_per_token(self) -> float:
         """Decode time, over the tokens that a mean request gained in it."""
-        decoded = sum(len(tokens) - 1 for tokens in self.tokens) / len(self.tokens)
+        decoded = sum(len(tokens) - 1 for tokens in self.tokens) / self.batch_size
+        if not decoded:
+            raise ValueError(
+                "every answer ended at once, so there is no decoding to time"
+            )
         return 1e3 * (self.seconds - self.prefill_seconds) / decoded
 
 
@@ -146,6 +163,7 @@ def _start_vllm(mode: Mode) -> Iterator[Started]:
     facts = {
         "device_type": current_platform.device_type,
         "device": current_platform.get_device_name(),
+        "num_speculative_tokens": llm.llm_engine.vllm_config.num_speculative_tokens,
         "import_seconds": imported - start,
         "start_up_seconds": time.perf_counter() - imported,
     }
@@ -153,19 +171,35 @@ def _start_vllm(mode: Mode) -> Iterator[Started]:
     llm.llm_engine.engine_core.shutdown()
 
 
+def _salted(batches: Sequence[Sequence[list[int]]]) -> list[Any]:
+    """Keeps the prefix cache and shared drafts from serving a prompt that repeats."""
+    run, seen = uuid.uuid4().hex, Counter[tuple[int, ...]]()
+
+    def salted(prompt: list[int]) -> dict[str, Any]:
+        seen[key := tuple(prompt)] += 1
+        return {"prompt_token_ids": prompt, "cache_salt": f"{run}-{seen[key]}"}
+
+    return [[salted(prompt) for prompt in batch] for batch in batches]
+
+
 def _measure(llm: Any, workload: Workload) -> Run:
     from vllm import SamplingParams
 
+    size = workload.batch_size or len(workload.prompts)
+    batches = [
+        workload.prompts[first : first + size]
+        for first in range(0, len(workload.prompts), size)
+    ]
+
     def generate(output_len: int) -> tuple[float, list[Any]]:
         params = SamplingParams(max_tokens=output_len, **workload.sampling)
-        chats = isinstance(workload.prompts[0], str)
-        call = llm.chat if chats else llm.generate
-        prompts = [
-            [{"role": "user", "content": p}] if chats else {"prompt_token_ids": p}
-            for p in workload.prompts
-        ]
+        if isinstance(workload.prompts[0], str):
+            call = llm.chat
+            inputs = [[[{"role": "user", "content": p}] for p in b] for b in batches]
+        else:
+            call, inputs = llm.generate, _salted(batches)
         start = time.perf_counter()
-        outputs = call(prompts, params, use_tqdm=False)
+        outputs = [out for batch in inputs for out in call(batch, params, use_tqdm=False)]
         return time.perf_counter() - start, outputs
 
     def counters() -> dict[str, int]:
@@ -183,4 +217,4 @@ def _measure(llm: Any, workload: Workload) -> Run:
     seconds, outputs = generate(workload.output_len)
     added = {name: value - before.get(name, 0) for name, value in counters().items()}
     tokens = [list(output.outputs[0].token_ids) for output in outputs]
-    return Run(seconds, prefill_seconds, tokens, added)
+    return Run(seconds, prefill_seconds, tokens, added, len(batches))

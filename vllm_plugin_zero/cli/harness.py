@@ -26,15 +26,24 @@ MEANINGS = {
     "control": "the switch off again, to show the noise",
     "on": "the switch on",
 }
+# The switch on, without default drafts. Random prompts and random models fall into
+# loops that drafts predict.
+PLAIN_BURSTS = {"VLLM_ZERO_OVERHEAD": "1", "VLLM_ZERO_STOCK_DRAFTS": "1"}
 
 
-def off_and_on(llm_kwargs: dict[str, Any], flags: Sequence[str] = ()) -> list[Mode]:
-    """The switch off, off again as a control for noise, and on."""
-    switches = {"off": "0", "control": "0", "on": "1"}
-    return [
-        Mode(name, {"VLLM_ZERO_OVERHEAD": value}, llm_kwargs, flags)
-        for name, value in switches.items()
-    ]
+def off_and_on(
+    llm_kwargs: dict[str, Any], flags: Sequence[str] = (), drafts: bool = False
+) -> list[Mode]:
+    """The switch off, off again as a control for noise, and on.
+
+    Default drafts are off unless `drafts` is set.
+    """
+    off, on = {"VLLM_ZERO_OVERHEAD": "0"}, {"VLLM_ZERO_OVERHEAD": "1"}
+    # With a drafter there are no default drafts, and it would lose its 4-bit head.
+    if not drafts and not llm_kwargs.get("speculative_config"):
+        on = PLAIN_BURSTS
+    envs = {"off": off, "control": off, "on": on}
+    return [Mode(name, env, llm_kwargs, flags) for name, env in envs.items()]
 
 
 def random_workload(batch: int, input_len: int, output_len: int, vocab: int) -> Workload:
@@ -103,34 +112,45 @@ class Comparison:
                         "mode": mode,
                         "ms_per_token": median(times),
                         "ms_per_token_runs": times,
-                        "tokens_per_second": 1e3 * len(runs[0].tokens) / median(times),
+                        "tokens_per_second": 1e3 * runs[0].batch_size / median(times),
                         "speedup": median(speedups),
                         "speedup_range": [min(speedups), max(speedups)],
                         "same_tokens": sum(same) / len(same),
                         "counters": runs[-1].counters,
+                        "first_token_ms": median(run.first_token_ms for run in runs),
+                        "tokens_per_pass": self._tokens_per_pass(mode, runs),
                     }
                 )
         return rows
+
+    def _tokens_per_pass(self, mode: str, runs: Sequence[Run]) -> float | None:
+        """For one request. None where stock steps speculate, which nothing counts."""
+        if passes := sum(run.counters.get("request_rounds", 0) for run in runs):
+            return sum(run.counters["burst_tokens"] for run in runs) / passes
+        return 1 if self.facts.get(mode, {}).get("num_speculative_tokens") == 0 else None
 
     def table(self) -> str:
         rows = [
             {
                 "workload": row["workload"],
                 "mode": row["mode"],
+                "first ms": f"{row['first_token_ms']:.1f}",
                 "ms/token": f"{row['ms_per_token']:.3f}",
                 "tokens/s": f"{row['tokens_per_second']:.1f}",
+                "tokens/pass": f"{n:.2f}" if (n := row["tokens_per_pass"]) else "-",
                 "speed-up": f"{row['speedup']:.2f}x",
                 "range": "{:.2f}-{:.2f}".format(*row["speedup_range"]),
                 "same tokens": f"{row['same_tokens']:.0%}",
             }
             for row in self.results()
         ]
-        alignment = ["left"] * 2 + ["right"] * 5
+        alignment = ["left"] * 2 + ["right"] * 7
         lines = [
             tabulate(rows, "keys", "plain", colalign=alignment, disable_numparse=True)
         ]
         if any("control" in by_mode for by_mode in self.runs.values()):
             lines.append(f"\ncontrol: {MEANINGS['control']}.")
+            lines.append("first ms: until each request of a batch has its first token.")
         return "\n".join(lines)
 
     def document(self, **settings: Any) -> dict[str, Any]:
