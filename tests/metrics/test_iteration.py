@@ -68,6 +68,7 @@ def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
             "per token latency device(ms)": 90 / 6,
             "decoder throughput(tokens/s)": 8 / 0.12,
             "decode times": 6,
+            "tokens per pass": 1,
             "decoder HFU(%)": 100 * 8 / 0.09 / 2000,
             "decoder IO efficiency(%)": 100 * 60 / 0.09 / 1000,
             "PREFILL time device(ms)": 40,
@@ -95,7 +96,18 @@ def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
     )
 
 
-def test_speculation():
+@pytest.mark.parametrize(
+    ("setting", "own_columns"),
+    [
+        (
+            Setting(num_speculative_tokens=3),
+            {"per step latency(ms)": 20, "per step latency device(ms)": 18, "K": 3},
+        ),
+        (Setting(may_draft=True), {"SCORE_DECODE time device(ms)": 72}),
+    ],
+    ids=["vLLM's", "default drafts"],
+)
+def test_speculation(setting, own_columns):
     call = Call(0.0, 0.1, {"0/0": (4, 13), "1/0": (4, 5)})
     steps = [
         step(
@@ -109,13 +121,11 @@ def test_speculation():
             Row("1", False, 0, 4, 4, 4, 12, 0),
         ),
     ]
-    columns = summarize(0, call, steps, Setting(num_speculative_tokens=3)).columns
-    expected = {
+    columns = summarize(0, call, steps, setting).columns
+    expected = own_columns | {
         "decode times": 4,
-        "per step latency(ms)": 20,
-        "per step latency device(ms)": 18,
+        "tokens per pass": 2,
         "per token latency(ms)": 10,
-        "K": 3,
         "acceptance rate": 1 / 3,
     }
     assert {name: columns[name] for name in expected} == pytest.approx(expected)

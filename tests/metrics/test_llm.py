@@ -36,9 +36,10 @@ def debug(monkeypatch, tmp_path_factory):
 
 @pytest.fixture(scope="module", params=[True, False], ids=["on", "off"])
 def shared(request, llama):
-    with Engine(
-        llama, on=request.param, enable_prefix_caching=False, max_num_batched_tokens=32
-    ) as e:
+    """Without drafts, so that the tests can count its rounds."""
+    options = {"enable_prefix_caching": False, "max_num_batched_tokens": 32}
+    env = {"VLLM_ZERO_STOCK_DRAFTS": "1"}
+    with Engine(llama, on=request.param, env=env, **options) as e:
         yield e
 
 
@@ -70,6 +71,7 @@ def test_columns_come_from_what_ran(engine):
     assert (second["output len"], second["decode times"]) == ((stop + 5) / 2, decodes)
     assert report["average"]["batch size"] == 1.5
     may_be_zero = "cached input share", "host wait is lower bound"
+    assert first.pop("acceptance rate", None) is None and first["tokens per pass"] == 1
     assert all(value > 0 for name, value in first.items() if name not in may_be_zero)
     assert first["per token latency device(ms)"] <= first["per token latency(ms)"] * 1.2
     assert first["total cache memory(GB)"] == pytest.approx(2**23 / 2**30, rel=0.01)
@@ -276,8 +278,21 @@ def test_a_draft_whose_acceptance_is_known(llama, tmp_path, on):
             columns = engine.llm.get_mlu_metrics().average
         assert (columns["K"], columns["acceptance rate"]) == (3, rate)
         assert columns["decode times"] == rounds
+        assert columns["tokens per pass"] == 40 / rounds
         per_token = columns["per token latency(ms)"]
         assert columns["per step latency(ms)"] == pytest.approx(per_token * 40 / rounds)
+
+
+def test_default_drafts_show(llama):
+    with Engine(llama) as engine:
+        engine.generate(PROMPTS[:1], greedy(81, allowed_token_ids=[5, 6]))
+        columns, stats = engine.llm.get_mlu_metrics().average, engine.stats
+    assert columns["decode times"] == stats["request_rounds"] < 80
+    assert columns["tokens per pass"] == 80 / stats["request_rounds"]
+    assert 0 < columns["acceptance rate"] < 1
+    assert columns["per token latency device(ms)"] == pytest.approx(
+        columns["SCORE_DECODE time device(ms)"] / 80
+    )
 
 
 def test_embedding_has_no_decode_columns(llama):

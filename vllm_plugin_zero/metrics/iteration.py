@@ -24,6 +24,7 @@ class Setting:
     """What holds for all of an engine's iterations."""
 
     num_speculative_tokens: int = 0
+    may_draft: bool = False  # Whether rounds can make drafts that vLLM knows nothing of.
     multimodal: bool = False
     kv_blocks: int | None = None
     cache_bytes: int | None = None
@@ -132,6 +133,7 @@ def _decoding(
     device = total(step.device_seconds for step in decodes)
     rounds = sum(step.rounds for step in decodes)
     tokens = [sum(row.tokens for row in step.rows) for step in decodes]
+    passes = sum(row.rounds for step in decodes for row in step.rows)
     # The tokens of a request that took part in every round at the mean yield.
     in_series = sum(
         step.rounds * count / sum(row.rounds for row in step.rows)
@@ -142,17 +144,20 @@ def _decoding(
         "per token latency device(ms)": ratio(device, in_series, 1e3),
         "decoder throughput(tokens/s)": ratio(sum(tokens), host),
         "decode times": rounds,
+        "tokens per pass": ratio(sum(tokens), passes),
         **_efficiency("decoder", decodes, setting),
     }
+    rows = [row for step in steps for row in step.rows]
+    acceptance = ratio(sum(r.accepted for r in rows), sum(r.drafted for r in rows))
     if setting.num_speculative_tokens:
-        rows = [row for step in steps for row in step.rows]
-        accepted, drafted = sum(r.accepted for r in rows), sum(r.drafted for r in rows)
         return columns | {
             "per step latency(ms)": ratio(host, rounds, 1e3),
             "per step latency device(ms)": ratio(device, rounds, 1e3),
             "K": setting.num_speculative_tokens,
-            "acceptance rate": ratio(accepted, drafted),
+            "acceptance rate": acceptance,
         }
+    if setting.may_draft:
+        columns["acceptance rate"] = acceptance
     # With speculation, a recording holds several kinds that no event separates.
     prefill = total(step.device_seconds for step in steps if step.is_prefill)
     return columns | {

@@ -167,6 +167,7 @@ class Metric:
 
             self._setting = Setting(
                 num_speculative_tokens=self._config.num_speculative_tokens,
+                may_draft=has_our_scheduler(self._config),
                 multimodal=self._config.model_config.supports_multimodal_inputs,
                 kv_blocks=hardware["kv_blocks"],
                 cache_bytes=hardware["cache_bytes"],
