@@ -3,10 +3,14 @@
 Prompts stay cached from one call to the next, unless that asks for a cold start.
 """
 
+import json
 import os
+import socket
+import subprocess
 import time
+import urllib.request
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -49,6 +53,9 @@ class Vllm:
 
     def weight_bytes(self) -> int:
         return self.llm.collective_rpc("weight_bytes")[0]
+
+    def stats(self) -> dict[str, Any]:
+        return self.llm.collective_rpc("zero_stats")[0]
 
 
 class WeightCounter:
@@ -160,6 +167,30 @@ class LlamaCpp:
         batch.n_tokens = i
         if status := self.c.llama_decode(self.context, batch):
             raise RuntimeError(f"llama_decode returned {status}")
+
+
+class LlamaServer:
+    """llama.cpp's server, which has its lookup. It ends with the `Peer`'s process."""
+
+    def __init__(self, model: str, command: list[str]) -> None:
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        address = "--host", "127.0.0.1", "--port", str(port)
+        server = subprocess.Popen([*command, "--model", model, *address])
+        while server.poll() is None:
+            with suppress(OSError), urllib.request.urlopen(f"{self.url}/health"):
+                return
+            time.sleep(0.2)
+        raise RuntimeError(f"llama-server exited with {server.returncode}")
+
+    def generate(self, prompts: Tokens, count: int, sampling: dict[str, Any]) -> Tokens:
+        [prompt] = prompts
+        body = {"prompt": prompt, "n_predict": count, "return_tokens": True} | sampling
+        data = json.dumps(body).encode()
+        with urllib.request.urlopen(f"{self.url}/completion", data) as reply:
+            return [json.load(reply)["tokens"]]
 
 
 class OpenVino:

@@ -16,7 +16,12 @@ from transformers import AutoConfig
 from benchmarks import common
 from benchmarks.peers.process import Peer
 from vllm_plugin_zero.cli.engine_process import Workload
-from vllm_plugin_zero.cli.harness import Comparison, random_workload, take_turns
+from vllm_plugin_zero.cli.harness import (
+    PLAIN_BURSTS,
+    Comparison,
+    random_workload,
+    take_turns,
+)
 from vllm_plugin_zero.cpu.kernels.team import thread_count
 
 PEERS = Path("build/peers")
@@ -30,6 +35,8 @@ WIDTHS: dict[str, tuple[str | None, list[str]]] = {
 
 
 class Race:
+    source = PEERS / "llama.cpp/source/vendor/llama.cpp"
+
     def __init__(self, args: Namespace, model: str, steps: int, width: str) -> None:
         self.args, self.name, self.steps = args, model.split("/")[-1], steps
         self.folder = common.download(model)
@@ -61,6 +68,12 @@ class Race:
         if name == "float32":
             env = {"OMP_NUM_THREADS": str(threads)}
             return Peer(sys.executable, "Transformers", self.folder, {}, env, log)
+        engine = self._engine_options(model)
+        return Peer(
+            sys.executable, "Vllm", model or self.folder, engine, PLAIN_BURSTS, log
+        )
+
+    def _engine_options(self, model: str | None = None) -> dict[str, Any]:
         engine: dict[str, Any] = {
             "max_model_len": 2304,
             "max_num_seqs": 32,
@@ -71,13 +84,12 @@ class Race:
             engine = {"max_model_len": 64, "max_num_seqs": 1, "tokenizer": self.folder}
         engine["quantization"] = self.quantization
         engine["worker_extension_cls"] = "benchmarks.peers.engines.WeightCounter"
-        env = {"VLLM_ZERO_OVERHEAD": "1"}
-        return Peer(sys.executable, "Vllm", model or self.folder, engine, env, log)
+        return engine
 
     def _gguf(self, kind: str = "bf16") -> Path:
         """The converter makes 16 and 8 bits. llama.cpp's own race leaves the others."""
         if not (path := PEERS / f"{self.name}.{kind}.gguf").exists():
-            script = PEERS / "llama.cpp/source/vendor/llama.cpp/convert_hf_to_gguf.py"
+            script = self.source / "convert_hf_to_gguf.py"
             flags = ["--outtype", kind.lower(), "--outfile", str(path)]
             subprocess.run([sys.executable, script, self.folder, *flags], check=True)
         return path
@@ -99,11 +111,11 @@ class Race:
         )
         common.verdict(f"{title}, {both}, speed-up", ratio, at_least=wanted)
 
-    def publish(self) -> None:
+    def publish(self, benchmark: str = "peers") -> None:
         rows = [
             (row["workload"], row["mode"], row["ms_per_token"])
             for row in self.comparison.results()
         ]
         print(tabulate(rows, ("", "", "ms per token"), floatfmt=".2f"), flush=True)
-        path = self.args.out / f"peers-{self.name}-{self.width}.json"
-        self.comparison.save(path, benchmark="peers", model=self.name, bits=self.width)
+        path = self.args.out / f"{benchmark}-{self.name}-{self.width}.json"
+        self.comparison.save(path, benchmark=benchmark, model=self.name, bits=self.width)
