@@ -102,7 +102,8 @@ def weight_counts(model: Any) -> tuple[int, int]:
 
 
 def kv_bytes_per_token(model: Any) -> int:
-    return 4 * model.num_hidden_layers * model.num_key_value_heads * model.head_dim
+    head = getattr(model, "head_dim", model.hidden_size // model.num_attention_heads)
+    return 4 * model.num_hidden_layers * model.num_key_value_heads * head
 
 
 def read_seconds(size: int) -> float:

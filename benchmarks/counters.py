@@ -7,6 +7,7 @@ from typing import Any
 
 from benchmarks import common
 from benchmarks.safeguards import timed
+from vllm_plugin_zero.cli.harness import PLAIN_BURSTS
 
 _SECONDS = 21.0  # Two lines, at vLLM's default interval.
 
@@ -49,7 +50,7 @@ def measure(llm: Any, batch: int) -> None:
 
 if __name__ == "__main__":
     args = common.parse_arguments(__doc__, ["1", "32"])
-    os.environ.update(VLLM_ZERO_OVERHEAD="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(PLAIN_BURSTS, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     from vllm import LLM
 
     model = common.served_host_bound_model(args.out)

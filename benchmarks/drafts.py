@@ -14,7 +14,12 @@ from unittest.mock import patch
 from benchmarks import common, loads, modelled, prompts
 from benchmarks.gpu_check.models import DRAFTS, save_config, save_drafter
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode
-from vllm_plugin_zero.cli.harness import compare, off_and_on, random_workload
+from vllm_plugin_zero.cli.harness import (
+    PLAIN_BURSTS,
+    compare,
+    off_and_on,
+    random_workload,
+)
 
 ON = {"VLLM_ZERO_OVERHEAD": "1"}
 
@@ -88,7 +93,7 @@ def large_vocabulary(args: Namespace) -> None:
     model = common.host_bound_model(args.out / "wide", vocab=128256, hidden=512)
     drafter = {"method": "draft_model", "model": model, "num_speculative_tokens": 4}
     modes = [
-        Mode("plain", ON, common.engine_kwargs(model)),
+        Mode("plain", PLAIN_BURSTS, common.engine_kwargs(model)),
         Mode("drafting", ON, common.engine_kwargs(model, speculative_config=drafter)),
     ]
     workload = random_workload(1, 32, 256, 1000)

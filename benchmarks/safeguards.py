@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 from benchmarks import common
+from vllm_plugin_zero.cli.harness import PLAIN_BURSTS
 
 
 def timed(owner: Any, name: str, seconds: list[float]) -> Any:
@@ -44,7 +45,7 @@ def measure(model: str) -> None:
 
 if __name__ == "__main__":
     args = common.parse_arguments(__doc__, ["host_bound", "small", "large"])
-    os.environ.update(VLLM_ZERO_OVERHEAD="1", VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    os.environ.update(PLAIN_BURSTS, VLLM_ENABLE_V1_MULTIPROCESSING="0")
     models = {"small": common.SMALL, "large": common.LARGE}
     for part in args.only:
         measure(models.get(part) or common.host_bound_model(args.out))

@@ -8,7 +8,13 @@ from typing import Any
 from benchmarks import common, prompts
 from benchmarks.gpu_check import models
 from vllm_plugin_zero.cli.engine_process import Mode, Workload
-from vllm_plugin_zero.cli.harness import Comparison, compare, off_and_on, random_workload
+from vllm_plugin_zero.cli.harness import (
+    PLAIN_BURSTS,
+    Comparison,
+    compare,
+    off_and_on,
+    random_workload,
+)
 
 NGRAM = models.NGRAM | {"num_speculative_tokens": 6}
 
@@ -26,7 +32,7 @@ def against_plain_bursts(
 ) -> None:
     on = {"VLLM_ZERO_OVERHEAD": "1"}
     modes = [
-        Mode("plain", on, common.engine_kwargs(model)),
+        Mode("plain", PLAIN_BURSTS, common.engine_kwargs(model)),
         Mode(
             "speculating", on, common.engine_kwargs(model, speculative_config=speculation)
         ),
@@ -67,7 +73,7 @@ def hybrid(args: Namespace) -> None:
     kwargs = common.engine_kwargs(str(folder), load_format="dummy", max_num_seqs=1)
     drafts = {"speculative_config": NGRAM | {"num_speculative_tokens": 3}}
     on, workload = {"VLLM_ZERO_OVERHEAD": "1"}, random_workload(1, 8, 32, 1000)
-    modes = [Mode("plain", on, kwargs), Mode("drafts", on, kwargs | drafts)]
+    modes = [Mode("plain", PLAIN_BURSTS, kwargs), Mode("drafts", on, kwargs | drafts)]
     runs = compare(modes, [workload], args.repeats).runs[workload.name]
     plain, drafted = (
         [

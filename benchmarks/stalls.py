@@ -136,6 +136,7 @@ def first_uses(server: Server) -> None:
 
 @contextmanager
 def started(args: Namespace, caches: str, **env: str) -> Iterator[Server]:
+    """With default drafts, which add to the start-up. No decode speed is timed."""
     start = time.perf_counter()
     with serve(common.SMALL, args.out, *FLAGS, VLLM_ZERO_OVERHEAD="1", **env) as server:
         print(f"start-up with {caches}: {time.perf_counter() - start:.1f} s")

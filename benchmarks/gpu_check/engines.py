@@ -8,6 +8,7 @@ import torch
 from benchmarks import common
 from benchmarks.gpu_check.models import save_config, save_drafter, state_bytes
 from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode
+from vllm_plugin_zero.cli.harness import PLAIN_BURSTS
 
 # Stock vLLM's own remedies for a slow host.
 DEEP_QUEUE = {"async_scheduling_depth": 4, "stream_interval": 16}
@@ -72,6 +73,8 @@ class Engines:
             while share + sum(self._share(name) for name, _ in self._running) > 0.95:
                 self._running.pop(next(iter(self._running))).close()
         switch = {"VLLM_ZERO_OVERHEAD": str(int(mode.startswith("on")))}
+        if mode == "on" and not drafter:  # The mode that is timed, with random weights.
+            switch |= PLAIN_BURSTS
         switch["VLLM_BATCH_INVARIANT"] = str(int(mode.endswith("invariant")))
         options = DEEP_QUEUE if mode == "deep queue" else {}
         free = torch.cuda.mem_get_info()[0] if self.gpu else 0

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from benchmarks import arrivals, busy, common
@@ -19,6 +20,8 @@ _TOKEN_CHECKS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0, "top_k": 0, "top_p": 1},
     "seeded default sampling": {"seed": 1},
     "with a penalty": {"seed": 2, "repetition_penalty": 1.3},
+    # So that the answer repeats itself, and rounds have something to draft.
+    "from three tokens": {"seed": 3, "allowed_token_ids": [5, 6, 7]},
 }
 
 
@@ -29,21 +32,30 @@ def _workload(engines: Engines, model: str, batch: int, **options: Any) -> Workl
 
 
 def tokens(engines: Engines) -> Outcome:
-    """One request at a time, so that both engines run kernels of the same shapes."""
-    off, on = (engines.get(FIRST, mode) for mode in ("off", "on"))
-    lines, sound = [], True
-    for name, options in _TOKEN_CHECKS.items():
-        workload = _workload(engines, FIRST, 1, **options)
-        [expected], ours = off.run(workload).tokens, on.run(workload)
+    """One request at a time, so that plain bursts run kernels of stock's shapes.
+
+    Drafts change the shapes, so on a GPU a near-tie may go the other way. There the
+    answer must only be the same each time, and `invariant` holds it to stock's.
+    """
+    workloads = {n: _workload(engines, FIRST, 1, **o) for n, o in _TOKEN_CHECKS.items()}
+    stock = {n: engines.get(FIRST, "off").run(w).tokens[0] for n, w in workloads.items()}
+    lines, sound, proposed = [], True, 0
+    for mode, (name, workload) in product(("on", "on, drafts"), workloads.items()):
+        expected, ours = stock[name], (engine := engines.get(FIRST, mode)).run(workload)
         pairs = enumerate(zip(expected, ours.tokens[0], strict=True))
         same = next((index for index, (a, b) in pairs if a != b), len(expected))
-        bursts = ours.counters.get("burst_tokens", 0)
-        sound &= same == len(expected) and bursts > 0
+        bursts, right = ours.counters.get("burst_tokens", 0), same == len(expected)
+        proposed += ours.counters.get("proposed", 0)
         lines.append(
-            f"{name}: the first {same} of {len(expected)} tokens equal stock's "
+            f"{mode}, {name}: the first {same} of {len(expected)} tokens equal stock's "
             f"({len(set(expected))} distinct, {bursts} from bursts)"
         )
-    return {"summary": lines} | ({} if sound else {"status": "failed"})
+        if engines.gpu and mode != "on":
+            right = engine.run(workload).tokens == ours.tokens
+            lines[-1] += ", and they repeat" if right else ", but they DO NOT repeat"
+        sound &= right and bursts > 0
+    lines.append(f"{proposed} drafts were verified")
+    return {"summary": lines} | ({} if sound and proposed else {"status": "failed"})
 
 
 def invariant(engines: Engines) -> Outcome:
@@ -59,7 +71,8 @@ def invariant(engines: Engines) -> Outcome:
         bursts = ours.counters.get("burst_tokens", 0)
         sound &= same == batch and bursts > 0
         lines.append(
-            f"{name}: {same} of {batch} answers equal stock's, {bursts} burst tokens"
+            f"{name}: {same} of {batch} answers equal stock's, {bursts} burst tokens, "
+            f"{ours.counters.get('accepted', 0)} drafts accepted"
         )
     return {"summary": lines} | ({} if sound else {"status": "failed"})
 

@@ -11,7 +11,7 @@ from benchmarks.soak.traffic import NGRAM
 
 
 def main() -> bool:
-    args = common.parse_arguments(__doc__, ["ngram", "plain"], seconds=1200)
+    args = common.parse_arguments(__doc__, ["default", "ngram"], seconds=1200)
     flags = NGRAM if args.only[0] == "ngram" else ()
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         runs = [
@@ -31,7 +31,8 @@ def main() -> bool:
     for what, (value, limit) in limits.items():
         common.verdict(what, value, at_most=limit)
     common.verdict("right answers", on["outcomes"]["right"], at_least=5000)
-    return all(value <= limit for value, limit in limits.values())
+    common.verdict("drafts accepted", accepted := on["stats"]["accepted"], at_least=1)
+    return accepted > 0 and all(value <= limit for value, limit in limits.values())
 
 
 if __name__ == "__main__":

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.cpu
         ((*NGRAM, "--scheduler-cls", gpu_pacing.SCHEDULER), gpu_pacing.ENV),
         slow((), {}),
     ],
-    ids=["ngram with a GPU's pacing", "plain with the CPU's"],
+    ids=["ngram with a GPU's pacing", "default drafts with the CPU's"],
 )
 def test_no_answer_is_wrong(tmp_path, flags, env):
     soak = Soak(tmp_path)
@@ -34,6 +34,7 @@ def test_no_answer_is_wrong(tmp_path, flags, env):
     assert soak.outcomes["right"] > 280
     assert soak.outcomes["no adapter"] > 0
     assert stats["rounds"] > stats["bursts"] > 0
+    assert stats["proposed"] > stats["accepted"] > 0
 
 
 def test_the_oracle_notices_one_wrong_token(tmp_path):
