@@ -57,8 +57,8 @@ class DraftRace(Race):
     def start(self, name: str, model: str | None = None) -> Peer:
         log = self.args.out / f"{self.name} {self.width} {name}.log"
         if name in VLLM:
-            env, options = VLLM[name]
-            options = self._engine_options() | {"max_num_seqs": 1} | options
+            env, own = VLLM[name]
+            options = self._engine_options() | {"max_num_seqs": 1} | own
             return Peer(sys.executable, "Vllm", self.folder, options, env, log)
         flags = (
             f"--threads {thread_count()} --ctx-size 2304 --parallel 1 {LLAMA_CPP[name]}"
@@ -104,8 +104,11 @@ class DraftRace(Race):
         )
 
     def report(self) -> bool:
-        """Returns whether drafts gave the tokens of plain bursts."""
+        """Returns whether the times are sound, and drafts changed no token."""
         runs = list(self.comparison.runs.values())
+        if any(row["ms_per_token"] <= 0 for row in self.comparison.results()):
+            print("FAILED: noise exceeded an answer's time. Try more --tokens.")
+            return False
         ratios = {
             rival: [self.speedup(kind, rival) for kind in WANTED]
             for rival in runs[0]

@@ -30,6 +30,9 @@ class Peer(EngineProcess):
             pairs = zip(workload.prompts, first, strict=True)
             return Run(first_seconds, 0.0, [a + b for a, b in pairs], {})
         seconds, tokens = self.call(engines.timed, workload, workload.output_len, False)
+        if first_seconds > seconds / 2:  # Perhaps disturbed, and it is to be subtracted.
+            again, _ = self.call(engines.timed, workload, 1, False)
+            first_seconds = min(first_seconds, again)
         return Run(seconds, first_seconds, tokens, {})
 
     def warm_up(self, workload: Workload) -> None:

@@ -146,6 +146,13 @@ def test_a_bad_line_of_prompts(tmp_path, capsys, line, cause):
     assert "line 3" in printed and cause in printed
 
 
+@pytest.mark.parametrize(("seconds", "warns"), [(1.5, True), (3, False)])
+def test_a_warning_where_prefill_drowns_the_decoding(capsys, seconds, warns):
+    runs = [Run(seconds, 1, [[0, 0]], {"bursts": 1})]
+    _judge(Comparison({"work": dict.fromkeys(("off", "control", "on"), runs)}))
+    assert ("prefill took longer" in capsys.readouterr().out) == warns
+
+
 def test_figures_of_batches_that_follow_each_other():
     counters = {"burst_tokens": 12, "request_rounds": 8}
     run = Run(5, 2, [[0] * length for length in (3, 5, 2, 6)], counters, batches=2)

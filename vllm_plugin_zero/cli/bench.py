@@ -163,6 +163,12 @@ def _judge(comparison: Comparison) -> int:
             print(
                 f"{workload}: no burst ran ({', '.join(reasons) or 'plugin inactive'})."
             )
+        runs = (run for own in comparison.runs[workload].values() for run in own)
+        if any(run.seconds < 2 * run.prefill_seconds for run in runs):
+            print(
+                f"{workload}: prefill took longer than decoding, so its noise weighs on "
+                "ms/token. Longer answers, or more --repeats, give a firmer figure."
+            )
         if on["same_tokens"] < 1:
             stock_varies = control["same_tokens"] < 1
             status = max(status, int(not stock_varies))
