@@ -47,8 +47,15 @@ class Drafter:
 
         self._row, self._prompt_len = zeros(1, torch.int64), zeros()
         self._requests = RequestTensors(
-            *(zeros(), zeros(), zeros(1, torch.int64), zeros(longest)),
-            *(zeros(MOST_DRAFTS, torch.int64), zeros(), longest, MOST_DRAFTS, vocab_size),
+            num_computed=zeros(),
+            total_len=zeros(),
+            last_sampled=zeros(1, torch.int64),
+            token_ids=zeros(longest),
+            draft_tokens=zeros(MOST_DRAFTS, torch.int64),
+            token_counts=zeros(),
+            max_model_len=longest,
+            num_drafts=MOST_DRAFTS,
+            vocab_size=vocab_size,
         )
         self._text = Text(zeros(), zeros(), searched, zeros(), zeros())
         self._shared = Shared.allocate(zeros(1, torch.int64), shares)
@@ -65,7 +72,7 @@ class Drafter:
             text_drafts.share(*arguments, self._prompt_len, clears)
         text_drafts.propose(*arguments)
         drafts = self._requests.draft_tokens.tolist()
-        return drafts[: self._text.lens.item()], int(self._text.matches)
+        return drafts[: int(self._text.lens)], int(self._text.matches)
 
     def replay(self, talk: Conversation, answer: range) -> Iterator[tuple[int, int]]:
         """For each token after the answer's first: the length of the match before it,

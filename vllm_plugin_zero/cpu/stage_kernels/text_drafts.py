@@ -56,10 +56,10 @@ def _most_alike(tokens: Pointer, length: int, tail: Pointer) -> int:
     for first in range(length - REACH):  # Has no branch, so that it is vectorised.
         score = np.int32(first + REACH)
         for ahead in range(REACH):
-            same = tokens[first + ahead] == tail[REACH - 1 - ahead]
-            score = np.int32(score | np.int32(same) << PLACE_BITS + ahead)
+            same = np.int32(tokens[first + ahead] == tail[REACH - 1 - ahead])
+            score = np.int32(score | same << PLACE_BITS + ahead)
         best = max(best, score)
-    return best
+    return int(best)
 
 
 @inlined
