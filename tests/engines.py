@@ -3,7 +3,7 @@
 import json
 import os
 from collections import Counter
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
@@ -128,6 +128,7 @@ class Engine:
         masks = self.runner.model_config.return_sampling_mask
         self.generate([[5, 6]], greedy(12, temperature=float(masks), top_k=int(masks)))
         planner = self.scheduler.planner
+        costs = self.drafts_costing(1 / 20) if drafts == "chosen" else nullcontext()
         if drafts is None:
             drafts = "chosen" if self.scheduler.num_spec_tokens else 0
 
@@ -135,13 +136,18 @@ class Engine:
             return min(drafts() if callable(drafts) else drafts, most)
 
         switches = replace(planner.pacer.switches, max_rounds=rounds)
-        with ExitStack() as stack:
+        with costs, ExitStack() as stack:
             stack.enter_context(patch.object(planner.pacer, "switches", switches))
             if drafts != "chosen":
                 limits = replace(planner.limits, always_widest=0, round_by_round=0)
                 stack.enter_context(patch.object(planner, "limits", limits))
                 stack.enter_context(patch.object(planner.tuner, "choose", choose))
             yield
+
+    def drafts_costing(self, share):
+        """Keeps the clock out of the choice: a draft costs `share` of a plain round."""
+        times = self.scheduler.pacer.round_times
+        return patch.object(times, "measured", lambda size, drafts: 1 + drafts * share)
 
     @contextmanager
     def stock_steps(self):

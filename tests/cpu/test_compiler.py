@@ -4,6 +4,7 @@ import os
 import runpy
 import subprocess
 import sys
+from collections import namedtuple
 from unittest.mock import patch
 
 import numba
@@ -12,6 +13,7 @@ from filelock import FileLock, Timeout
 from numba.core.ccallback import CFunc
 
 from vllm_plugin_zero.cpu.kernels.compiler import compile_native, showing_progress
+from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
 
 HELPERS = """
 from numba import types
@@ -79,6 +81,17 @@ def test_a_compiler_setting_is_part_of_the_key(build, monkeypatch):
     build(HELPERS)
     monkeypatch.setattr(numba.config, "LOOP_VECTORIZE", 0)
     assert build(HELPERS).cache_hits == 0
+
+
+def test_a_named_tuple_that_moves_or_changes_gives_another_key():
+    def key(module, fields):
+        def function(group: namedtuple("Group", fields, module=module)):
+            pass
+
+        return fingerprint(function)
+
+    assert key("here", "a") == key("here", "a")
+    assert len({key("here", "a"), key("there", "a"), key("here", "b")}) == 3
 
 
 @pytest.mark.slow

@@ -268,6 +268,7 @@ def test_the_log_says_whether_it_helps(server):
     chat(server)
     line = (
         r"Engine 000: Tokens from bursts: [\d.]+%, Mean burst: [\d.]+ rounds, "
+        r"Tokens in a pass: [\d.]+, "
         r"Most often limited by: [^,]+, Device waiting: [\d.]+% \([\d.]+ s\), "
         r"Rounds for each host step: [\d.]+, Tokens thrown away: \d+"
     )

@@ -284,7 +284,7 @@ def test_a_draft_whose_acceptance_is_known(llama, tmp_path, on):
 
 
 def test_default_drafts_show(llama):
-    with Engine(llama) as engine:
+    with Engine(llama) as engine, engine.drafts_costing(1 / 20):
         engine.generate(PROMPTS[:1], greedy(81, allowed_token_ids=[5, 6]))
         columns, stats = engine.llm.get_mlu_metrics().average, engine.stats
     assert columns["decode times"] == stats["request_rounds"] < 80

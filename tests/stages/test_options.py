@@ -49,9 +49,10 @@ def test_an_unknown_option_means_stock_steps_under_its_name(zero, stock, options
 )
 def test_a_batch_runs_only_the_stages_that_it_asks_for(zero, options, stages):
     recordings = zero.runner.executor.recordings
-    zero.drain()
-    recordings.discard()
-    zero.generate(PROMPTS, [greedy(9), greedy(9, **options)])
+    with zero.bursts_of(8):
+        zero.drain()
+        recordings.discard()
+        zero.generate(PROMPTS, [greedy(9), greedy(9, **options)])
     assert zero.stats["burst_tokens"] == 16
     assert [shape.options for shape in recordings.by_shape] == [stages]
 

@@ -14,7 +14,7 @@ from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import MAX_MODEL_LEN, Engine, greedy
 from tests.families.shapes import FAMILIES, IMAGES
 from tests.families.test_families import PIXELS
-from tests.models import byte_tokenizer, random_prompts, save_tape
+from tests.models import byte_tokenizer, random_prompts, save_model, save_tape
 from tests.structures import structured
 from vllm_plugin_zero.engine.messages import get_plan
 
@@ -32,7 +32,9 @@ def noise(seed, max_tokens=25):
 
 
 @pytest.fixture(scope="module")
-def engine(llama):
+def engine(tmp_path_factory):
+    # vLLM caches a folder's tokenizer, to which other tests add tokens.
+    llama = save_model(tmp_path_factory.mktemp("own_drafts"), "llama")
     reasoning = {"reasoning_start_str": "<", "reasoning_end_str": "!>"}
     with start(llama, reasoning_config=reasoning, disable_log_stats=False) as engine:
         yield engine
@@ -262,10 +264,9 @@ def test_a_copy_after_prose_gets_drafts_at_once(tmp_path, speculation, fewest):
     document, prose = [*range(3, 99)], [*range(100, 220)]
     tape = document + prose + document
     model = save_tape(tmp_path, byte_tokenizer(), tape, n_positions=512)
-    with Engine(model, speculative_config=speculation, max_model_len=512) as engine:
-        times = engine.scheduler.pacer.round_times
-        with patch.object(times, "measured", lambda size, drafts: 1 + drafts / 5):
-            [answer] = engine.generate([document], greedy(216))
+    engine = Engine(model, speculative_config=speculation, max_model_len=512)
+    with engine, engine.drafts_costing(1 / 5):
+        [answer] = engine.generate([document], greedy(216))
     assert answer.tokens == prose + document
     assert fewest <= engine.stats["rounds"] - 119 <= fewest + 4
     assert engine.stats["proposed"] - engine.stats["accepted"] < 20

@@ -66,7 +66,7 @@ def assert_right(model, output):
 def test_a_call_waits_for_the_burst_in_flight(engine, adapters, call):
     (first, merged), (second, _) = adapters
     executor, front = engine.runner.executor, engine.llm.llm_engine
-    replay, go = executor._replay, threading.Event()
+    replay, go = executor._replay_each, threading.Event()
 
     def held_up(*args):
         go.wait(0.3)
@@ -78,7 +78,7 @@ def test_a_call_waits_for_the_burst_in_flight(engine, adapters, call):
         submit(engine, "plain", greedy(30), first)
         while not engine.scheduler.running or engine.scheduler.roster.preparing:
             front.step()
-        with patch.object(executor, "_replay", held_up):
+        with patch.object(executor, "_replay_each", held_up):
             front.step()
             if call == "add_lora":
                 front.add_lora(second)
@@ -169,9 +169,10 @@ def test_a_later_recording_that_fails_means_stock_steps(engine, llama):
 @pytest.mark.cpu
 def test_only_so_many_recordings_are_kept(engine, llama):
     recordings = engine.runner.executor.recordings
-    engine.drain()
-    recordings.discard()
-    with patch("vllm_plugin_zero.executor.recordings._MOST_ON_DEMAND", 2):
+    few = patch("vllm_plugin_zero.executor.recordings._MOST_ON_DEMAND", 2)
+    with engine.bursts_of(4), few:
+        engine.drain()
+        recordings.discard()
         for size in (1, 2, 1, 3):
             engine.generate(PROMPTS[:1] * size, greedy(5))
             assert engine.stats["burst_tokens"] == 4 * size

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
-from vllm.config import VllmConfig
+from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.platforms import current_platform
 from vllm.v1.attention.backend import AttentionCGSupport
 from vllm.v1.kv_cache_interface import KVCacheSpec
@@ -90,7 +90,8 @@ def can_record(config: VllmConfig, layers: Attention, needed: AttentionCGSupport
     if config.model_config.enforce_eager or not current_platform.is_cuda():
         return True
     builder = decoding_builder_class(layers.backend)
-    return builder.get_cudagraph_support(config, layers.cache).value >= needed.value
+    with set_current_vllm_config(config):
+        return builder.get_cudagraph_support(config, layers.cache).value >= needed.value
 
 
 def _wants_specialized_decode(config: VllmConfig) -> bool:

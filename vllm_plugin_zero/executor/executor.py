@@ -77,11 +77,10 @@ class ZeroOverheadExecutor:
         options = frozenset[str]().union(*(query.options for query in queries))
         asked = [s for s in self.round.stages if s.name in options or not s.optional]
         guides = [stage for stage in asked if isinstance(stage, GuidingStage)]
-        shapes = [
-            self.recordings.find(len(infos), count, options)
-            for count in (choice.drafts if choice else [drafts])
-        ]
-        recordings = [self.recordings.by_shape[shape] for shape in shapes]
+        shapes, recordings = [], []
+        for count in choice.drafts if choice else [drafts]:
+            shapes.append(self.recordings.find(len(infos), count, options))
+            recordings.append(self.recordings.by_shape[shapes[-1]])
         run = _Run(infos, asked, guides, shapes, recordings, self._take_slot(queries))
         self._results.data[: max(shape.batch_size for shape in shapes)].zero_()
         self._load(run, 0)

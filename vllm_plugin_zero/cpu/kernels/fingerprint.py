@@ -68,9 +68,11 @@ class _Description:
         else:
             self._seen[function] = len(self._seen)
             defaults = function.__defaults__, function.__kwdefaults__
-            # The layout of the named tuples that it takes.
+            # The named tuples that it takes. Numba's index pickles them by their path.
             groups = [
-                getattr(a, "_fields", ()) for a in function.__annotations__.values()
+                (repr(kind), kind._fields)
+                for kind in function.__annotations__.values()
+                if hasattr(kind, "_fields")
             ]
             self.add((function.__code__, defaults, groups, _values_used(function)))
 
