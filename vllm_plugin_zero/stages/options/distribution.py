@@ -22,7 +22,8 @@ class Temperature(VllmStage):
 
     def wanted(self, params: SamplingParams) -> bool:
         # `gumbel_sample` can apply the temperature itself, but `rejection_sample` cannot.
-        return self.engine.most_drafts > 0 and params.temperature not in (0, 1)
+        rejects = self.engine.config.speculative_config is not None
+        return rejects and params.temperature not in (0, 1)
 
     def run(self, state: RoundState) -> None:
         logits = state.editable_logits()
