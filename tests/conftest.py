@@ -21,14 +21,17 @@ LONGEST = (
     "families/test_newest.py",
     "e2e/test_drafters.py",
     "families/test_families.py",
-    "e2e/test_speculation.py",
-    "e2e/test_features.py",
-    "cuda/test_engines.py",
+    "stages/test_grammar.py",
     "cpu/test_instruction_sets.py",
     "e2e/test_serve.py",
-    "e2e/test_soak.py",
+    "cpu/test_quantization.py",
+    "cuda/test_server.py",
     "e2e/test_default_pacing.py",
-    "e2e/test_verification.py",
+    "stages/test_own_drafts.py",
+    "e2e/test_speculation.py",
+    "cuda/test_engines.py",
+    "cuda/test_batch_invariance.py",
+    "stages/test_cheap_drafts.py",
 )
 
 

@@ -86,10 +86,10 @@ def price_burst(context, live, rounds, shape):
     return scoring, drafting_seconds(load, shape.batch_size, shape.drafts, share)
 
 
-def replay(executor, original, recording, *args):
+def replay(executor, original, run, *args):
     if not Meter.rounds:
-        return original(executor, recording, *args)
-    scoring, drafting = Meter.rounds
+        return original(executor, run, *args)
+    (scoring, drafting), [recording] = Meter.rounds, run.recordings
 
     def charged(work, seconds):
         return lambda *count: (spend(seconds * sum(count or [1])), work(*count))[1]
@@ -99,7 +99,8 @@ def replay(executor, original, recording, *args):
         finish=charged(recording.finish, drafting),
         replay=charged(recording.replay, scoring + drafting),
     )
-    return original(executor, priced, *args)
+    run.recordings = [priced]
+    return original(executor, run, *args)
 
 
 def install():

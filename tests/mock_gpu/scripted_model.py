@@ -109,7 +109,7 @@ def sample_tokens(runner, original, grammar):
     return output
 
 
-def launch(executor, original, request_ids, rounds, drafts):
+def launch(executor, original, request_ids, rounds, drafts, choice):
     slots = np.array([executor.queries[name].query.row for name in request_ids])
     _, counts, live, _ = outcome = advance(slots, rounds, drafts)
     bursts.append((drafts, *outcome, recite(slots, counts)))
@@ -118,23 +118,23 @@ def launch(executor, original, request_ids, rounds, drafts):
         shape = executor.recordings.find(len(slots), drafts, frozenset())
         Meter.rounds = charges.price_burst(context, live.sum(), rounds, shape)
     Meter.lengths[slots] += counts
-    return original(executor, request_ids, rounds, drafts)
+    return original(executor, request_ids, rounds, drafts, choice)
 
 
-def collect(executor, original, wait, slot, infos, asked, *args):
+def collect(executor, original, wait, run, *args):
     timing = wait()  # For the copy, which would overwrite what follows.
     drafts, accepted, counts, live, final, recited = bursts.popleft()
-    results = slot.results.numpy()[: len(counts)]
+    results = run.slot.results.numpy()[: len(counts)]
     log_column = executor.round.workspace.results.log_column
     results[:] = 0
-    if any(stage.name == Logprobs.name for stage in asked):
-        slot.outputs[Logprobs.name].numpy()[: len(counts)] = TOKEN
+    if Logprobs.name in run.outputs:
+        run.outputs[Logprobs.name].numpy()[:] = TOKEN
     results[:, buffers.COUNT], results[:, buffers.ROUNDS] = counts, live.sum(1)
     write_tokens(results[:, buffers.HEADER : log_column], counts, final, recited)
     log = results[:, log_column:].reshape(len(counts), -1, buffers.LOG_WIDTH)
     log[:, : live.shape[1]] = drafts * live[..., None]
     log[:, : live.shape[1], buffers.ACCEPTED] = accepted * live
-    return original(executor, lambda: timing, slot, infos, asked, *args)
+    return original(executor, lambda: timing, run, *args)
 
 
 def before_scoring(stage, original):

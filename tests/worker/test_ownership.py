@@ -66,7 +66,7 @@ def assert_right(model, output):
 def test_a_call_waits_for_the_burst_in_flight(engine, adapters, call):
     (first, merged), (second, _) = adapters
     executor, front = engine.runner.executor, engine.llm.llm_engine
-    replay, go = executor._replay_each, threading.Event()
+    replay, go = executor._replay, threading.Event()
 
     def held_up(*args):
         go.wait(0.3)
@@ -78,7 +78,7 @@ def test_a_call_waits_for_the_burst_in_flight(engine, adapters, call):
         submit(engine, "plain", greedy(30), first)
         while not engine.scheduler.running or engine.scheduler.roster.preparing:
             front.step()
-        with patch.object(executor, "_replay_each", held_up):
+        with patch.object(executor, "_replay", held_up):
             front.step()
             if call == "add_lora":
                 front.add_lora(second)

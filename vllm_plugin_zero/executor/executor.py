@@ -84,16 +84,8 @@ class ZeroOverheadExecutor:
         run = _Run(infos, asked, guides, shapes, recordings, self._take_slot(queries))
         self._results.data[: max(shape.batch_size for shape in shapes)].zero_()
         self._load(run, 0)
-
-        def work() -> None:
-            if guides or choice:
-                self._replay_each(run, rounds, choice)
-            # The requests may all have stopped in the burst before.
-            elif not self.device.known_done(self._members, self.queries.done):
-                run.rounds[0] = recordings[0].replay(rounds)
-            self._copy_out(run)
-
         launched = time.perf_counter()
+        work = partial(self._replay, run, rounds, choice)
         wait = self.device.submit(work, waits=bool(guides))
         burst = run.slot.burst = Burst(
             shapes, partial(self._collect, wait, run, launched)
@@ -136,6 +128,14 @@ class ZeroOverheadExecutor:
         for stage in self.round.stages:
             if not stage.optional or stage.name in shape.options:
                 stage.load(queries, shape)
+
+    def _replay(self, run: _Run, rounds: int, choice: Choice | None) -> None:
+        if run.guides or choice:
+            self._replay_each(run, rounds, choice)
+        # The requests may all have stopped in the burst before.
+        elif not self.device.known_done(self._members, self.queries.done):
+            run.rounds[0] = run.recordings[0].replay(rounds)
+        self._copy_out(run)
 
     def _replay_each(self, run: _Run, rounds: int, choice: Choice | None) -> None:
         """For a burst in which the host acts before each round."""
