@@ -1,3 +1,5 @@
+import math
+import random
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -141,4 +143,15 @@ def test_a_batch_size_that_has_not_run_for_long_is_measured_afresh():
         times.observe(16, 0, 5.0)
     assert times.estimate(8, 0) == 5.0
     times.observe(8, 0, 4.0)
-    assert times.estimate(8, 0) == 4.0
+    assert times.estimate(8, 0) == pytest.approx(4.0, rel=1e-3)
+
+
+def test_the_cost_of_drafts_is_known_while_the_machines_speed_drifts():
+    times, rng, errors = RoundTimes(), random.Random(0), []
+    for turn in range(600):
+        speed = (1 + 0.3 * math.sin(turn / 10)) * rng.lognormvariate(0, 0.05)
+        drafts = rng.choice([0, 0, 0, 3])
+        times.observe(1, drafts, (1 + drafts / 20) * speed)
+        if turn > 100:
+            errors.append(times.measured(1, 3) / times.measured(1, 0) - 1.15)
+    assert max(map(abs, errors)) < 0.05

@@ -16,7 +16,7 @@ _MATCHED, _RIGHT = (0, 1, 2, 4, 8, 16), (0.06, 0.25, 0.42, 0.6, 0.78, 0.92)
 # A drafter's model or a grammar may know the next token without any match.
 _RIGHT_WITHOUT_MATCH = 0.5
 # Acceptance is averaged over about this many rounds, and the mix of matches over fewer.
-_MEMORY_ROUNDS, _MIX_MEMORY_ROUNDS = 48, 12
+_MEMORY_ROUNDS, _MIX_MEMORY_ROUNDS = 16, 12
 # Without news, counts return to the prior over about this many rounds.
 _STALE_ROUNDS = 500
 

@@ -1,9 +1,18 @@
-"""Measured times of a round."""
+"""Measured times of a round.
 
-# The weight of a new measurement.
-_SMOOTHING = 0.25
-# After this many measurements in a row, an estimate has caught up with its rounds.
-_SETTLED = 6
+A machine's speed drifts by more than a few drafts cost. So a Kalman filter over the
+times' logarithms tells a change in all of a batch size's times from a change in one.
+"""
+
+from collections import defaultdict
+
+# Variances of a time's logarithm: of a measurement, and of the first, with cold caches.
+_NOISE, _FIRST_NOISE = 0.08**2, 0.2**2
+# Those of the change from one measurement to the next: in all times alike, and in one.
+_DRIFT, _OWN_DRIFT = 0.04**2, 0.004**2
+_UNKNOWN = 1e3
+# A round that takes longer than this multiple of its estimate was interrupted.
+_SLOWEST = 2
 # A batch size's times are out of date once other sizes have had this many measurements.
 _STALE = 200
 
@@ -19,29 +28,31 @@ class RoundTimes:
 
     def __init__(self) -> None:
         self._seconds: dict[tuple[int, int], float] = {}
-        # For each size class: the latest speculation length, and how often in a row.
-        self._streaks: dict[int, tuple[int, int]] = {}
+        # By size class, and then twice by speculation length.
+        self._covariances: dict[int, dict[int, dict[int, float]]] = defaultdict(dict)
         self._count = 0
         self._counted_at: dict[int, int] = {}  # By size class.
 
     def observe(self, batch_size: int, drafts: int, seconds: float) -> None:
-        size = size_class(batch_size)
-        known = self._seconds.get((size, drafts), seconds)
-        # Interruptions only ever add time, so a fast round is the better evidence.
-        weight = _SMOOTHING if seconds > known else 2 * _SMOOTHING
-        updated = known + weight * (min(seconds, 2 * known) - known)
-        if stale := self._is_stale(size):
-            updated = seconds
+        size, seconds = size_class(batch_size), max(seconds, 1e-9)
+        stale, covariance = self._is_stale(size), self._covariances[size]
         self._counted_at[size] = self._count = self._count + 1
-
-        latest, streak = self._streaks.get(size, (drafts, 0))
-        self._streaks[size] = drafts, (streak + 1 if latest == drafts else 1)
-        if known and (stale or (latest == drafts and streak >= _SETTLED)):
-            # The load or the context has changed, for the lengths not in use too.
-            for key in self._seconds:
-                if key[0] == size:
-                    self._seconds[key] *= updated / known
-        self._seconds[size, drafts] = updated
+        for length, row in covariance.items():
+            row[length] += _OWN_DRIFT
+            for other in covariance:
+                row[other] += _UNKNOWN if stale else _DRIFT
+        if drafts not in covariance:
+            self._seconds[size, drafts] = seconds
+            covariance[drafts] = defaultdict(float, {drafts: _FIRST_NOISE})
+            return
+        ratio = seconds / self._seconds[size, drafts]
+        ratio = ratio if stale else min(ratio, _SLOWEST)
+        shared = dict(covariance[drafts])
+        for length, row in covariance.items():
+            gain = shared[length] / (shared[drafts] + _NOISE)
+            self._seconds[size, length] *= ratio**gain
+            for other in row:
+                row[other] -= gain * shared[other]
 
     def measured(self, batch_size: int, drafts: int) -> float | None:
         return self._seconds.get((size_class(batch_size), drafts))
