@@ -13,9 +13,9 @@ from vllm_plugin_zero.cli.harness import PLAIN_BURSTS
 def timed(owner: Any, name: str, seconds: list[float]) -> Any:
     original = getattr(owner, name)
 
-    def wrapper(*args: Any) -> Any:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
         start = time.perf_counter()
-        result = original(*args)
+        result = original(*args, **kwargs)
         seconds.append(time.perf_counter() - start)
         return result
 

@@ -168,6 +168,7 @@ def install():
         (Grammar, "before_scoring", before_scoring),
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
-    start_up.self_check = lambda *args: None  # There are no logits to compare.
+    # There are no logits to compare.
+    start_up.self_check = start_up.check_own_drafts = lambda *args: None
     # Nor are there weights, which would seem to change.
     DraftHead._try_product = DraftHead._repack = lambda head: None
