@@ -4,14 +4,12 @@ A steady batch decodes the answers of `passes`, in the widths that the product's
 chooses. Only the card's time counts, so stock vLLM's host is taken to be hidden.
 """
 
-import argparse
 import random
 from bisect import bisect_left
 from collections import deque
 from collections.abc import Sequence
 from functools import cache
 from itertools import cycle
-from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -19,7 +17,7 @@ import numpy as np
 from tabulate import tabulate
 
 from benchmarks.costs import H100, Costs, Load
-from benchmarks.passes import Trace, traces
+from benchmarks.passes import Trace, files_and_tokenizer, traces
 from vllm_plugin_zero.engine.own_drafts import GPU_TOKENS
 from vllm_plugin_zero.executor.buffers import ACCEPTED, DRAFTED, LOG_WIDTH, MATCHED
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
@@ -107,14 +105,8 @@ def speed_up(shape: Shape, answers: Sequence[Trace], batch: int) -> float:
 
 
 if __name__ == "__main__":
-    from transformers import AutoTokenizer
-
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="+", type=Path)
-    parser.add_argument("--tokenizer", default="ibm-granite/granite-4.0-350m")
-    args = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
-    texts = {path.stem: traces(path, tokenizer, shares=False) for path in args.files}
+    files, tokenizer = files_and_tokenizer(__doc__)
+    texts = {path.stem: traces(path, tokenizer, shares=False) for path in files}
     texts["no draft is right"] = [
         trace._replace(tokens=trace.tokens * (1, 0))
         for trace in next(iter(texts.values()))

@@ -121,16 +121,21 @@ def tokens_in_a_pass(answers: Sequence[Trace], drafts: int) -> float:
     return sum(len(trace.tokens) for trace in answers) / passes
 
 
-if __name__ == "__main__":
+def files_and_tokenizer(description: str) -> tuple[list[Path], Any]:
+    """From the command line."""
     from transformers import AutoTokenizer
 
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("files", nargs="+", type=Path)
     parser.add_argument("--tokenizer", default="ibm-granite/granite-4.0-350m")
     args = parser.parse_args()
-    tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    return args.files, AutoTokenizer.from_pretrained(args.tokenizer)
+
+
+if __name__ == "__main__":
+    files, tokenizer = files_and_tokenizer(__doc__)
     print("Tokens in a pass with 1, 3 and 7 drafts")
-    for path in args.files:
+    for path in files:
         for title, shares in (("own text", False), ("shared", True)):
             answers = traces(path, tokenizer, shares)
             figures = (f"{tokens_in_a_pass(answers, count):.2f}" for count in (1, 3, 7))
