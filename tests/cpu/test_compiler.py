@@ -5,6 +5,7 @@ import runpy
 import subprocess
 import sys
 from collections import namedtuple
+from itertools import count
 from unittest.mock import patch
 
 import numba
@@ -12,6 +13,7 @@ import pytest
 from filelock import FileLock, Timeout
 from numba.core.ccallback import CFunc
 
+from vllm_plugin_zero.cpu.kernels import compiler
 from vllm_plugin_zero.cpu.kernels.compiler import compile_native, showing_progress
 from vllm_plugin_zero.cpu.kernels.fingerprint import fingerprint
 
@@ -115,7 +117,8 @@ for key in sorted(fingerprint(k.function) for k in gc.get_objects() if type(k) i
 
 
 @pytest.fixture
-def compile_and_call(tmp_path):
+def compile_and_call(tmp_path, monkeypatch):
+    monkeypatch.setattr(compiler, "_cache_failures", count())
     source = tmp_path / "double.py"
     source.write_text("def double(x):\n    return 2 * x\n")
     function = runpy.run_path(str(source), run_name=__name__)["double"]
@@ -159,5 +162,6 @@ def test_no_writable_folder(compile_and_call, tmp_path, zero_log, monkeypatch):
     (blocked := tmp_path / "__pycache__").touch()  # A file stops root too.
     monkeypatch.setenv("XDG_CACHE_HOME", str(blocked))
     with patch.object(numba.config, "CACHE_DIR", str(blocked)):
-        assert compile_and_call() == 42
-    assert "without Numba's disk cache" in zero_log.text
+        assert compile_and_call() == compile_and_call() == 42
+    [warning] = zero_log.messages
+    assert "Set NUMBA_CACHE_DIR" in warning

@@ -1,10 +1,12 @@
 """Compiles Python functions to C functions, through Numba's disk cache."""
 
+import logging
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
+from itertools import count
 from typing import Any
 
 import numba
@@ -20,6 +22,7 @@ from vllm_plugin_zero.log import logger
 
 _OPTIONS = {"error_model": "numpy"}
 _on_compile: ContextVar[Callable[[], None] | None] = ContextVar("report", default=None)
+_cache_failures = count()
 
 
 @contextmanager
@@ -70,7 +73,10 @@ def compile_native(function: Callable[..., Any], signature: Any) -> Any:
     except numba.core.errors.NumbaError:
         raise
     except Exception as error:  # Unpickling a damaged file can raise anything.
-        logger.warning(
-            "Compiling %s without Numba's disk cache: %r", function.__name__, error
+        logger.log(
+            logging.DEBUG if next(_cache_failures) else logging.WARNING,
+            "Compiling kernels without Numba's disk cache, which slows every start. Set "
+            "NUMBA_CACHE_DIR to an empty folder that can be written. The cause: %r",
+            error,
         )
         return numba.cfunc(signature, **_OPTIONS)(function)
