@@ -1,5 +1,6 @@
 """Without a speculative config, rounds draft from the text and yield the same tokens."""
 
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from itertools import cycle
 from unittest.mock import patch
@@ -14,6 +15,7 @@ from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import MAX_MODEL_LEN, Engine, greedy
 from tests.families.shapes import FAMILIES, IMAGES
 from tests.families.test_families import PIXELS
+from tests.forks import CONTEXT
 from tests.models import byte_tokenizer, random_prompts, save_model, save_tape
 from tests.structures import structured
 from vllm_plugin_zero.engine.messages import get_plan
@@ -270,6 +272,22 @@ def test_a_copy_after_prose_gets_drafts_at_once(tmp_path, speculation, fewest):
     assert answer.tokens == prose + document
     assert fewest <= engine.stats["rounds"] - 119 <= fewest + 4
     assert engine.stats["proposed"] - engine.stats["accepted"] < 20
+
+
+def on_two_ranks(model, params):
+    env = SHARED | {"VLLM_WORKER_MULTIPROC_METHOD": "fork"}
+    engine = Engine(model, env=env, bursts=False, tensor_parallel_size=2)
+    with engine, engine.drafts_costing(1 / 20):
+        return engine.generate(PROMPTS, params), engine.stats
+
+
+@pytest.mark.slow
+@pytest.mark.cpu
+def test_tensor_parallel_ranks_draft_alike(llama, stock):
+    with ProcessPoolExecutor(1, CONTEXT) as pool:
+        answers, stats = pool.submit(on_two_ranks, llama, greedy(40, **FEW)).result()
+    assert answers == stock.generate(PROMPTS, greedy(40, **FEW))
+    assert stats["proposed"] > stats["accepted"] > 0
 
 
 def accepted_again(engine, seed, first_salt=None, second_salt=None):
