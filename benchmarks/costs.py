@@ -15,7 +15,10 @@ class Rates(NamedTuple):
 H100 = Rates(2.8e12, 600e12, 3e-6)
 _CARD = CARDS["h100"]
 H100_LIMITS = Rates(_CARD.gigabytes_per_second * 1e9, _CARD.teraflops * 1e12, 0.0)
+# A Triton program, even one that returns at once, and a byte over PCIe 5.
+PROGRAM_SECONDS, HOST_BYTE_SECONDS = 1e-9, 1 / 50e9
 _BYTES = 2  # Of a weight, a key or a value.
+_LAUNCHES_IN_A_LAYER = 10
 
 
 class Load(NamedTuple):
@@ -33,6 +36,8 @@ class Costs(NamedTuple):
     kv_bytes: float  # For each token of context.
     pair_flops: int
     state_bytes: int
+    vocab_size: int
+    launches: int  # About as many as a pass has.
 
     @classmethod
     def of(cls, config: Any) -> "Costs":
@@ -46,6 +51,7 @@ class Costs(NamedTuple):
         layer = cls._of_layers(config, 1, 0)
         vocabulary = getattr(config, "draft_vocab_size", config.vocab_size)
         return layer._replace(
+            vocab_size=vocabulary,
             weights=layer.weights + 2 * config.hidden_size**2,
             head_weights=vocabulary * config.hidden_size,
         )
@@ -65,9 +71,9 @@ class Costs(NamedTuple):
             state = 4 * delta * values * config.linear_key_head_dim  # In float32.
         hidden = config.hidden_size
         kv_bytes, pair_flops = attention * 2 * keys * _BYTES, attention * 4 * queries
-        return cls(
-            hidden * columns, hidden * config.vocab_size, kv_bytes, pair_flops, state
-        )
+        weights = hidden * columns, hidden * config.vocab_size
+        launches = _LAUNCHES_IN_A_LAYER * (attention + delta)
+        return cls(*weights, kv_bytes, pair_flops, state, config.vocab_size, launches)
 
     def forward_seconds(self, load: Load, rates: Rates) -> float:
         moved = _BYTES * self.weights + self.kv_bytes * load.context
@@ -79,3 +85,18 @@ class Costs(NamedTuple):
         """`share` of its bytes are read."""
         each = share * _BYTES / rates.bytes_per_second + 2 * rows / rates.flops
         return self.head_weights * each
+
+    def sampling_seconds(self, rows: float, copies: bool, truncates: bool) -> float:
+        """A draw reads the logits, or a copy in float32. A temperature and top-p then
+        each read and write that copy."""
+        each = (2 + 4 + 4 if copies else 2) + 16 * truncates
+        return rows * self.vocab_size * each / H100.bytes_per_second
+
+    def pass_seconds(self, load: Load) -> float:
+        """Of a greedy step that scores all its tokens, with its launches."""
+        return (
+            self.forward_seconds(load, H100)
+            + self.head_seconds(load.tokens, H100)
+            + self.sampling_seconds(load.tokens, copies=False, truncates=False)
+            + self.launches * H100.launch_seconds
+        )

@@ -4,70 +4,93 @@ import gc
 import random
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from benchmarks import common, schemas
 
-PROMPT_LEN, SHORTEST, LONGEST, STOP = 128, 32, 288, 2
-Request = tuple[dict[str, Any], Any]
+SHORTEST, LONGEST, STOP = 32, 288, 2
+Request = tuple[dict[str, Any], Any, Any]  # A prompt, its parameters and its adapter.
 
 
 class Traffic(NamedTuple):
     rate: float | None  # Poisson arrivals in a second, or None for one offline batch.
     requests: int
+    prompt_len: int = 128
+    sampling: Mapping[str, float] = {"temperature": 0}
     schema_share: float = 0.0
+    adapter: str | None = None  # A folder. Half of the requests use it.
+    prefills_synchronise: bool = False
 
 
 def kv_blocks(llm: Any) -> int:
     return llm.llm_engine.vllm_config.cache_config.num_gpu_blocks
 
 
-def offer(llm: Any, traffic: Traffic, host: int, seed: int) -> dict[str, float]:
-    """For `EngineProcess.call`. Times are scaled to a machine `host` times as fast."""
+def host_step_seconds(llm: Any) -> float:
+    """The host's time for a step of 32 decoding requests, on a device that takes none."""
+    from vllm.sampling_params import SamplingParams
+
+    def seconds(tokens: int) -> float:
+        params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True)
+        start = time.perf_counter()
+        llm.generate([{"prompt_token_ids": [5]}] * 32, params, use_tqdm=False)
+        return time.perf_counter() - start
+
+    common.rpc(llm, "start_charging", 0)
+    return float(np.median([(seconds(210) - seconds(10)) / 200 for _ in range(7)]))
+
+
+def offer(
+    llm: Any, traffic: Traffic, slowdown: float, seed: int, head_share: float = 1
+) -> dict[str, float]:
+    """For `EngineProcess.call`. Times are those of a host `slowdown` times as fast."""
     gc.freeze()  # As `vllm serve` does, or a collection stops all clients for 0.5 s.
-    rng = random.Random(seed)
-    requests = [
-        _request(llm, rng, structured=rng.random() < traffic.schema_share)
-        for _ in range(traffic.requests)
-    ]
-    common.rpc(llm, "start_charging", host)
+    rng, front = random.Random(seed), llm.llm_engine
+    requests = [_request(llm, rng, traffic) for _ in range(traffic.requests)]
+    common.rpc(llm, "start_charging", slowdown, traffic.prefills_synchronise, head_share)
     llm.reset_prefix_cache()
     busy, start = common.rpc(llm, "busy_seconds"), time.perf_counter()
     if traffic.rate is None:
-        outputs = llm.generate(*map(list, zip(*requests, strict=True)), use_tqdm=False)
+        prompts, params, _ = map(list, zip(*requests, strict=True))
+        outputs = llm.generate(prompts, params, use_tqdm=False)
         lengths, waits = np.array([len(o.outputs[0].token_ids) for o in outputs]), {}
     else:
-        gaps = [host * rng.expovariate(traffic.rate) for _ in requests]
-        lengths, chunks = _stream(llm.llm_engine, requests, start + np.cumsum(gaps))
+        gaps = [slowdown * rng.expovariate(traffic.rate) for _ in requests]
+        lengths, chunks = _stream(front, requests, start + np.cumsum(gaps))
         # The first quarter meets an engine that is still filling up.
-        waits = _waits([1e3 * times / host for times in chunks[len(chunks) // 4 :]])
+        waits = _waits([1e3 * times / slowdown for times in chunks[len(chunks) // 4 :]])
         waits["median_tokens"] = np.median(lengths[len(chunks) // 4 :])
     seconds = time.perf_counter() - start
     figures = waits | {
-        "seconds": seconds / host,
+        "seconds": seconds / slowdown,
         "idle": 1 - (common.rpc(llm, "busy_seconds") - busy) / seconds,
         "tokens": lengths.sum(),
-        "context": lengths @ (PROMPT_LEN + lengths / 2),
+        "context": lengths @ (traffic.prompt_len + lengths / 2),
     }
     return {name: float(value) for name, value in figures.items()}
 
 
-def _request(llm: Any, rng: random.Random, structured: bool) -> Request:
+def _request(llm: Any, rng: random.Random, traffic: Traffic) -> Request:
+    from vllm.lora.request import LoRARequest
     from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
-    length = rng.randint(SHORTEST, LONGEST)
+    structured = rng.random() < traffic.schema_share
+    length, adapter = rng.randint(SHORTEST, LONGEST), None
     if structured:  # The scripted model recites the prompt.
         answer = schemas.orders_answer(rng.randrange(900))
-        prompt = llm.get_tokenizer().encode(answer)[: max(length, PROMPT_LEN)]
+        prompt = llm.get_tokenizer().encode(answer)[: max(length, traffic.prompt_len)]
         structure = StructuredOutputsParams(json=schemas.ORDERS)
         end = {"max_tokens": length, "structured_outputs": structure}
     else:  # It stops after as many tokens as the prompt's first id says.
-        prompt = [length, *rng.choices(range(1000), k=PROMPT_LEN - 1)]
+        prompt = [length, *rng.choices(range(1000), k=traffic.prompt_len - 1)]
         end = {"max_tokens": 512, "stop_token_ids": [STOP], "ignore_eos": True}
-    params = SamplingParams(temperature=0, **end)
-    return {"type": "token", "prompt_token_ids": prompt}, params
+    if traffic.adapter and rng.random() < 0.5:
+        adapter = LoRARequest("adapter", 1, traffic.adapter)
+    params = SamplingParams(**traffic.sampling, **end)
+    return {"type": "token", "prompt_token_ids": prompt}, params, adapter
 
 
 def _stream(
@@ -80,9 +103,9 @@ def _stream(
     chunks: list[list[float]] = [[] for _ in requests]
     while coming or front.has_unfinished_requests():
         while coming and due[coming[0]] <= time.perf_counter():
-            prompt, params = requests[index := coming.popleft()]
+            prompt, params, adapter = requests[index := coming.popleft()]
             params.output_kind = RequestOutputKind.DELTA
-            front.add_request(str(index), prompt, params)
+            front.add_request(str(index), prompt, params, lora_request=adapter)
         if front.engine_core.outputs_queue.empty():  # `step` would block.
             time.sleep(5e-4)
             continue

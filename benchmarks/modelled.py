@@ -1,7 +1,7 @@
 """Stock vLLM against the plugin on the timed mock GPU: `make bench-modelled`.
 
 The host's code is real, and the device is charged as costs.py says. These are not
-GPU figures. A faster host is modelled by slowing the device and the arrivals down.
+GPU figures. Another host is modelled by scaling the device's time and the arrivals.
 """
 
 import json
@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple
@@ -20,39 +21,53 @@ from transformers import AutoConfig
 from benchmarks import common, loads
 from benchmarks.costs import H100_LIMITS, Costs, Load
 from benchmarks.gpu_check.engines import DEEP_QUEUE
-from benchmarks.gpu_check.models import DRAFTS, save_config, save_drafter
-from vllm_plugin_zero.cli.engine_process import EngineProcess
+from benchmarks.gpu_check.models import (
+    DEFAULT_SAMPLING,
+    DRAFTS,
+    save_adapter,
+    save_config,
+    save_drafter,
+)
+from benchmarks.loads import Traffic
+from vllm_plugin_zero.cli.engine_process import EngineProcess, Mode
 from vllm_plugin_zero.cli.harness import off_and_on, take_turns
 
 Figures = dict[str, Any]
 CONTROLS = "tests.mock_gpu.scripted_model.Controls"
-HOSTS = 1, 3  # How many times as fast as this machine.
+# Each host's `loads.host_step_seconds` for stock vLLM and Qwen3-0.6B.
+HOSTS = {"slow": 4e-3, "fast": 0.8e-3}
 # Stock vLLM's own remedies for a slow host.
 TUNED = DEEP_QUEUE | {"compilation_config": {"cudagraph_mode": "FULL"}}
 WAITS = "first_ms", "first_p99_ms", "longest_gap_ms"
+SMALL, QWEN = "Qwen3-0.6B", DEFAULT_SAMPLING["qwen3"]
 
 
 class SetUp(NamedTuple):
     model: str
-    drafter: str | None
-    loads: dict[str, loads.Traffic]
+    loads: dict[str, Traffic]
+    drafter: str | None = None
+    lora: bool = False
 
 
 SET_UPS = {
     "plain": SetUp(
-        "Qwen3-0.6B",
-        None,
+        SMALL,
         {
-            "plain, 20/s": loads.Traffic(20, 120),
-            "plain, 120/s": loads.Traffic(120, 480),
-            "JSON, 60/s": loads.Traffic(60, 240, schema_share=0.1),
-            "offline": loads.Traffic(None, 2000),
+            "plain, 20/s": Traffic(20, 120),
+            "plain, 120/s": Traffic(120, 480),
+            "JSON, 60/s": Traffic(60, 240, schema_share=0.1),
+            "prefills synchronise, 60/s": Traffic(
+                60, 180, sampling=QWEN, prefills_synchronise=True
+            ),
+            "offline": Traffic(None, 2000),
         },
     ),
-    "eagle3": SetUp("Qwen3-0.6B", "eagle3", {"EAGLE-3, 60/s": loads.Traffic(60, 240)}),
-    "mtp": SetUp(
-        "Qwen3.5-0.8B", "mtp", {"hybrid with MTP, 60/s": loads.Traffic(60, 240)}
+    "lora": SetUp(SMALL, {"LoRA, 30/s": Traffic(30, 100, sampling=QWEN)}, lora=True),
+    "large": SetUp(
+        "Llama-3.1-8B", {"8B, 8/s": Traffic(8, 32, 2000, DEFAULT_SAMPLING["llama"])}
     ),
+    "eagle3": SetUp(SMALL, {"EAGLE-3, 60/s": Traffic(60, 240)}, "eagle3"),
+    "mtp": SetUp("Qwen3.5-0.8B", {"hybrid with MTP, 60/s": Traffic(60, 240)}, "mtp"),
 }
 
 
@@ -70,21 +85,33 @@ def engine_kwargs(model: str, drafter: str | None, folder: Path) -> dict[str, An
     return kwargs
 
 
-@contextmanager
-def started(name: str, args: Namespace) -> Iterator[tuple[list[EngineProcess], Costs]]:
+def modes(set_up: SetUp, folder: Path) -> list[Mode]:
     """Stock vLLM with its defaults, stock vLLM tuned, and the plugin."""
-    model, drafter, _ = SET_UPS[name]
-    kwargs = engine_kwargs(model, drafter, args.out)
-    off, _, on = off_and_on(kwargs)
+    kwargs = engine_kwargs(set_up.model, set_up.drafter, folder)
+    kwargs["enable_lora"] = set_up.lora
+    off, _, on = off_and_on(kwargs, drafts=True)
+    return [off, replace(off, name="tuned", llm_kwargs=kwargs | TUNED), on]
+
+
+@contextmanager
+def started(name: str, folder: Path) -> Iterator[list[EngineProcess]]:
     with ExitStack() as stack:
-        engines = []
-        for mode in (off, replace(off, name="tuned", llm_kwargs=kwargs | TUNED), on):
-            log = args.out / f"modelled-{name}-{mode.name}.log"
-            engines.append(
-                engine := stack.enter_context(closing(EngineProcess(mode, log)))
+        engines = [
+            stack.enter_context(
+                closing(EngineProcess(mode, folder / f"modelled-{name}-{mode.name}.log"))
             )
-            engine.facts["kv_blocks"] = engine.call(loads.kv_blocks)  # One at a time.
-        yield engines, Costs.of(AutoConfig.from_pretrained(kwargs["model"]))
+            for mode in modes(SET_UPS[name], folder)
+        ]
+        for engine in engines:
+            engine.facts["kv_blocks"] = engine.call(loads.kv_blocks)
+        yield engines
+
+
+def slowdowns(stock: EngineProcess) -> dict[str, float]:
+    """What turns this machine into each of the hosts."""
+    seconds = stock.call(loads.host_step_seconds)
+    print(f"Stock's host takes {1e3 * seconds:.2f} ms for a step on this machine.")
+    return {host: seconds / wanted for host, wanted in HOSTS.items()}
 
 
 def check_limits(run: Figures, costs: Costs, width: int) -> None:
@@ -102,59 +129,79 @@ def check_limits(run: Figures, costs: Costs, width: int) -> None:
             raise SystemExit(f"{figure} is {run[figure]:.3g}; an H100 needs {limit:.3g}")
 
 
-def compare(runs: dict[str, list[Figures]]) -> Figures:
-    """Each engine's medians, and the medians of our paired ratios."""
-    figures: Figures = {
-        name: {figure: median(run[figure] for run in own) for figure in own[0]}
-        for name, own in runs.items()
+def compare(runs: dict[str, list[Figures]], ours: str) -> Figures:
+    """The medians of paired ratios: to stock's defaults, and to the best of stock."""
+    turns = [*zip(runs["off"], runs["tuned"], runs[ours], strict=True)]
+    time = "whole_ms" if "whole_ms" in runs[ours][0] else "seconds"
+    ratios = {
+        "of_defaults": median(on[time] / off[time] for off, _, on in turns),
+        "of_best": median(on[time] / min(off[time], t[time]) for off, t, on in turns),
     }
-    turns = [*zip(runs["off"], runs["tuned"], runs["on"], strict=True)]
-    time = "whole_ms" if "whole_ms" in figures["on"] else "seconds"
-    figures["of_best"] = median(
-        on[time] / min(off[time], tuned[time]) for off, tuned, on in turns
-    )
     if time == "seconds":
-        common.verdict("device idle", figures["on"]["idle"], at_most=0.1)
-        common.verdict("against stock's best", 1 / figures["of_best"], at_least=0.98)
-        return figures
-    common.verdict("whole answer, of stock's best", figures["of_best"], at_most=1.05)
+        common.verdict(f"{ours}: speed, of the best", 1 / ratios["of_best"], 0.98)
+        return ratios
+    for ratio, wanted in (("of_defaults", 1), ("of_best", 1.05)):
+        common.verdict(f"{ours}: whole_ms, {ratio}", ratios[ratio], at_most=wanted)
     for wait in WAITS:
         share = median(on[wait] / (1.25 * off[wait] + 3) for off, _, on in turns)
-        common.verdict(f"{wait}, of 1.25 times stock's plus 3", share, at_most=1)
-        figures[f"{wait}_of_allowed"] = share
-    return figures
+        common.verdict(f"{ours}: {wait}, of 1.25 x stock's + 3", share, at_most=1)
+        ratios[wait] = median(on[wait] / off[wait] for off, _, on in turns)
+    return ratios
 
 
-def measure(name: str, args: Namespace) -> Iterator[tuple[str, Figures]]:
-    width = 1 + DRAFTS * bool(SET_UPS[name].drafter)
-    with started(name, args) as (engines, costs):
-        facts = {engine.mode.name: engine.facts for engine in engines}
-        print(f"{name}: {facts}")
-        capacity = facts["on"]["kv_blocks"] / facts["off"]["kv_blocks"]
-        common.verdict("KV capacity, of stock's", capacity, at_least=0.97)
-        yield "start-up", facts
+def measure(
+    set_up: SetUp, engines: list[EngineProcess], hosts: dict[str, float], args: Namespace
+) -> Iterator[tuple[str, Figures]]:
+    off, tuned, on = engines
+    config = AutoConfig.from_pretrained(on.mode.llm_kwargs["model"])
+    facts = {engine.mode.name: engine.facts for engine in engines}
+    capacity = facts["on"]["kv_blocks"] / facts["off"]["kv_blocks"]
+    common.verdict("KV capacity, of stock's", capacity, at_least=0.97)
+    yield "start-up", facts
+    # By the name of each contestant: its engine, and how drafts are accepted.
+    ours = {"on": "model"} if set_up.drafter else {"on": "chat", "on, wrong": "none"}
+    contestants = {"off": (off, "model"), "tuned": (tuned, "model")}
+    contestants |= {name: (on, cycle) for name, cycle in ours.items()}
 
-        def run(
-            engine: EngineProcess, traffic: loads.Traffic, host: int, turn: int
-        ) -> Figures:
-            if not turn:  # Only to warm up.
-                traffic = traffic._replace(requests=traffic.requests // 10)
-            figures = engine.call(loads.offer, traffic, host, turn)
-            check_limits(figures, costs, width)
-            return figures
+    def run(
+        engine: EngineProcess, cycle: str, traffic: Traffic, slowdown: float, turn: int
+    ) -> Figures:
+        if not turn:  # Only to warm up.
+            traffic = traffic._replace(requests=traffic.requests // 10)
+        engine.call(common.rpc, "accept_drafts", cycle)
+        figures = engine.call(loads.offer, traffic, slowdown, turn)
+        # With default drafts, no answer gains two tokens in a mean pass.
+        width = 1 + (DRAFTS if set_up.drafter else cycle == "chat")
+        check_limits(figures, Costs.of(config), width)
+        return figures
 
-        for host in HOSTS:
-            for label, traffic in SET_UPS[name].loads.items():
-                print(label := f"host x{host}, {label}")
-                spells = {e.mode.name: partial(run, e, traffic, host) for e in engines}
-                figures = compare(take_turns(spells, args.repeats))
-                rows = [{"": mode} | figures[mode] for mode in spells]
-                print(tabulate(rows, "keys", floatfmt=".4g"), flush=True)
-                yield label, figures
+    for host, (label, traffic) in product(hosts, set_up.loads.items()):
+        print(label := f"{host} host, {label}")
+        if set_up.lora:
+            traffic = traffic._replace(adapter=save_adapter(config, args.out / "zeros"))
+        load = traffic, hosts[host]
+        spells = {name: partial(run, *own, *load) for name, own in contestants.items()}
+        runs = take_turns(spells, args.repeats)
+        figures = {
+            name: {figure: median(run[figure] for run in own) for figure in own[0]}
+            for name, own in runs.items()
+        }
+        rows = [{"": name} | own for name, own in figures.items()]
+        print(tabulate(rows, "keys", floatfmt=".4g"))
+        if (host, traffic.rate) == ("fast", None):
+            common.verdict("stock's idle share", figures["off"]["idle"], at_most=0.03)
+        yield label, figures | {"ratios": {name: compare(runs, name) for name in ours}}
 
 
 if __name__ == "__main__":
     arguments = common.parse_arguments(__doc__, [*SET_UPS], repeats=3)
-    for part in arguments.only:
-        results = json.dumps(dict(measure(part, arguments)), indent=2)
-        (arguments.out / f"modelled-{part}.json").write_text(results + "\n")
+    for part, set_up in SET_UPS.items():
+        if part != "plain" and part not in arguments.only:
+            continue
+        with started(part, arguments.out) as running:
+            if part == "plain":
+                scales = slowdowns(running[0])
+            if part in arguments.only:
+                results = dict(measure(set_up, running, scales, arguments))
+                path = arguments.out / f"modelled-{part}.json"
+                path.write_text(json.dumps(results, indent=2) + "\n")

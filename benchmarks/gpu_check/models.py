@@ -1,8 +1,11 @@
 """The shapes of published models, to be filled with dummy weights."""
 
+import json
 from pathlib import Path
 from typing import Any
 
+import torch
+from safetensors.torch import save_file
 from transformers import AutoConfig
 
 _FIELDS = (
@@ -62,6 +65,23 @@ def save_config(name: str, folder: Path, tiny: bool) -> Any:
     config = AutoConfig.for_model(**shape | (_TINY if tiny else {}))
     config.save_pretrained(folder)
     return config
+
+
+def save_adapter(config: Any, folder: Path) -> str:
+    """Of rank 16 and all zeros, for each layer's queries."""
+    rank, queries = 16, config.num_attention_heads * config.head_dim
+    sizes = {"A": (rank, config.hidden_size), "B": (queries, rank)}
+    name = "base_model.model.model.layers.{}.self_attn.q_proj.lora_{}.weight"
+    weights = {
+        name.format(layer, part): torch.zeros(size)
+        for layer in range(config.num_hidden_layers)
+        for part, size in sizes.items()
+    }
+    folder.mkdir(exist_ok=True)
+    save_file(weights, folder / "adapter_model.safetensors")
+    settings = {"r": rank, "lora_alpha": rank, "target_modules": ["q_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return str(folder)
 
 
 def state_bytes(config: Any) -> int:

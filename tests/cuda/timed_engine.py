@@ -43,6 +43,6 @@ if __name__ == "__main__":
     )
     common.rpc(llm, "start_charging", 1)
     regenerate(llm.llm_engine)
-    run = loads.offer(llm, loads.Traffic(rate=20, requests=12), host=1, seed=0)
+    run = loads.offer(llm, loads.Traffic(rate=20, requests=12), slowdown=1, seed=0)
     results = {"run": run, "stats": common.rpc(llm, "zero_stats")}
     (folder / "results.json").write_text(json.dumps(results))

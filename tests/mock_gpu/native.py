@@ -16,7 +16,11 @@ class State(ctypes.Structure):
         ("timed", ctypes.c_long),
         ("twinned", ctypes.c_long),
         ("launch_seconds", ctypes.c_double),
+        ("program_seconds", ctypes.c_double),
+        ("host_byte_seconds", ctypes.c_double),
         ("closed_kernels", ctypes.c_long),
+        ("launches", ctypes.c_long),
+        ("bytes_to_host", ctypes.c_long),
         ("busy_seconds", ctypes.c_double),
     )
 

@@ -1,8 +1,8 @@
 """The answers of a timed device, whose kernels compute nothing.
 
 Every token is `TOKEN`, in logprobs too. A request with stop ids emits its first stop id
-as its n-th token, where n is the first id of its prompt. Drafts are accepted in a fixed
-cycle. A structured request repeats its prompt, which must obey its grammar.
+as its n-th token, where n is the first id of its prompt. Drafts are accepted in one of
+`CYCLES`. A structured request repeats its prompt, which must obey its grammar.
 """
 
 from collections import deque
@@ -11,6 +11,8 @@ from importlib import import_module
 from itertools import islice
 
 import numpy as np
+import torch
+from vllm.lora.ops.triton_ops import LoRAKernelMeta
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from tests.mock_gpu import charges
@@ -23,33 +25,53 @@ from vllm_plugin_zero.stages.options.logprobs import Logprobs
 from vllm_plugin_zero.worker import start_up
 
 TOKEN = 5
-ACCEPTED = np.array([3, 1, 0, 2])
 
-# By request slot: tokens until its end, its last token, and its rounds so far.
-left, last, rounds_done = np.zeros((3, len(Meter.lengths)), int)
+
+def by_token(passes):
+    """From each pass's match and right drafts to those before each of its tokens."""
+    return np.array([(m + j, n - j) for m, n in passes for j in range(n + 1)]).T
+
+
+# A pass yields 1.25, 1.37 and 1.40 tokens with 1, 3 and 7 default drafts. On the recorded
+# chats of benchmarks/passes.py it yields 1.24, 1.35 and 1.40, after matches like these.
+_CHAT = [(0, 0)] * 22 + [(1, 0)] * 16 + [(2, 0), (2, 0), (3, 0), (0, 1), (2, 1)]
+_CHAT += [(1, 1)] * 3 + [(1, 2), (1, 3), (2, 3), (4, 7)]
+CHAT = by_token(np.random.default_rng(0).permutation(_CHAT))
+CYCLES = {
+    "model": np.array([[3, 3, 3, 3], [3, 1, 0, 2]]),  # By round, and not by token.
+    "chat": CHAT,
+    "none": CHAT * [[1], [0]],
+}
+
+# By request slot: tokens until its end, its last token, and its place in the cycle.
+left, last, places = np.zeros((3, len(Meter.lengths)), int)
 # By the slot of a structured request: the tokens that it has yet to repeat.
 scripts = {}
 bursts = deque()
 
 
 def advance(slots, rounds, drafts):
-    """Accepted drafts by round, token counts, live rounds, and each last token."""
-    cycle = (rounds_done[slots, None] + np.arange(rounds)) % len(ACCEPTED)
-    accepted = np.minimum(ACCEPTED[cycle], np.reshape(drafts, (-1, 1)))
+    """Matches and accepted drafts by round, token counts, live rounds and last tokens."""
+    cycle, at = CYCLES[Controls.drafts], places[slots]
+    matches, accepted = log = np.empty((2, len(slots), rounds), int)
+    for turn in range(rounds):
+        log[..., turn] = cycle[:, at % cycle.shape[1]]
+        np.minimum(accepted[:, turn], drafts, out=accepted[:, turn])
+        at += 1 if Controls.drafts == "model" else 1 + accepted[:, turn]
     gained = (accepted + 1).cumsum(1)
     live = gained - accepted - 1 < left[slots, None]
     counts = np.minimum(gained[:, -1], left[slots])
     left[slots] -= counts
-    rounds_done[slots] += rounds
-    return accepted, counts, live, np.where(left[slots], TOKEN, last[slots])
+    places[slots] = at
+    return (matches, accepted), counts, live, np.where(left[slots], TOKEN, last[slots])
 
 
 def recite(slots, counts):
     """By place in the batch, the next tokens of the structured requests."""
     if not scripts:
         return {}
-    places = ((i, scripts.get(slot)) for i, slot in enumerate(slots))
-    return {i: [*islice(script, counts[i])] for i, script in places if script}
+    own = ((i, scripts.get(slot)) for i, slot in enumerate(slots))
+    return {i: [*islice(script, counts[i])] for i, script in own if script}
 
 
 def write_tokens(tokens, counts, final, recited):
@@ -76,7 +98,9 @@ def add_requests(runner, original, step):
             runner.req_states.req_id_to_index[request.req_id],
             request.sampling_params,
         )
-        left[slot], last[slot], rounds_done[slot] = params.max_tokens, TOKEN, 0
+        left[slot], last[slot] = params.max_tokens, TOKEN
+        places[slot] = 0 if Controls.drafts == "model" else request.prompt_token_ids[-1]
+        Meter.truncates[slot] = params.top_p < 1
         Meter.lengths[slot] = request.num_computed_tokens
         scripts.pop(slot, None)
         if params.structured_outputs:
@@ -110,20 +134,23 @@ def sample_tokens(runner, original, grammar):
 
 
 def launch(executor, original, request_ids, rounds, drafts, choice):
-    slots = np.array([executor.queries[name].query.row for name in request_ids])
+    queries = [executor.queries[name].query for name in request_ids]
+    slots = np.array([query.row for query in queries])
     _, counts, live, _ = outcome = advance(slots, rounds, drafts)
     bursts.append((drafts, *outcome, recite(slots, counts)))
     if Meter.target:
         context = live.sum(1) @ (Meter.lengths[slots] + counts / 2)
-        shape = executor.recordings.find(len(slots), drafts, frozenset())
-        Meter.rounds = charges.price_burst(context, live.sum(), rounds, shape)
+        options = frozenset().union(*(query.options for query in queries))
+        shape = executor.recordings.find(len(slots), drafts, options)
+        truncates = "truncation" in options
+        Meter.rounds = charges.price_burst(context, live.sum(), rounds, shape, truncates)
     Meter.lengths[slots] += counts
     return original(executor, request_ids, rounds, drafts, choice)
 
 
 def collect(executor, original, wait, run, *args):
     timing = wait()  # For the copy, which would overwrite what follows.
-    drafts, accepted, counts, live, final, recited = bursts.popleft()
+    drafts, (matches, accepted), counts, live, final, recited = bursts.popleft()
     results = run.slot.results.numpy()[: len(counts)]
     log_column = executor.round.workspace.results.log_column
     results[:] = 0
@@ -134,6 +161,7 @@ def collect(executor, original, wait, run, *args):
     log = results[:, log_column:].reshape(len(counts), -1, buffers.LOG_WIDTH)
     log[:, : live.shape[1]] = drafts * live[..., None]
     log[:, : live.shape[1], buffers.ACCEPTED] = accepted * live
+    log[:, : live.shape[1], buffers.MATCHED] = matches * live
     return original(executor, lambda: timing, run, *args)
 
 
@@ -147,11 +175,23 @@ def before_scoring(stage, original):
         report[0], report[RECENT] = request.num_tokens + 1, request.prompt_token_ids[last]
 
 
+def prepare_adapters(meta, adapter_of_token):
+    """vLLM's own allocates by what it reads from the device, which is garbage here."""
+    adapter_of_token.sort(stable=True)
+    torch.cuda.current_stream().synchronize()
+    meta.num_active_loras_cpu.copy_(meta.default_num_active_loras_cpu)
+
+
 class Controls:
     """A worker extension, for `collective_rpc`."""
 
-    def start_charging(self, slowdown):
-        Meter.start(self.model_runner, slowdown)
+    drafts = "model"  # A key of `CYCLES`.
+
+    def start_charging(self, *args):
+        Meter.start(self.model_runner, *args)
+
+    def accept_drafts(self, cycle):
+        Controls.drafts = cycle
 
     def busy_seconds(self):
         return state.busy_seconds
@@ -168,6 +208,7 @@ def install():
         (Grammar, "before_scoring", before_scoring),
     ):
         setattr(owner, name, partialmethod(wrapper, getattr(owner, name)))
+    LoRAKernelMeta.prepare_tensors = prepare_adapters
     # There are no logits to compare.
     start_up.self_check = start_up.check_own_drafts = lambda *args: None
     # Nor are there weights, which would seem to change.

@@ -144,6 +144,7 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
     if (stream->capturing) return void_capture("a graph was launched in a capture");
     for (const Node &node : *graph) count(node, stream);
   }
+  wait_for_room(stream);
   if (!state.computing) return cudaSuccess;
   return enqueue(stream, [graph] {
     for (const Node &node : *graph)

@@ -125,7 +125,8 @@ static cudaError_t launch(Function *function, dim3 grid, dim3 block, cudaStream_
                           void **arguments) {
   const std::string &name = function->name;
   if (!fits(grid, block)) return fail(cudaErrorInvalidValue, name + " has a bad grid");
-  if (!state.computing) return submit(stream, {Node::kernel, name});
+  size_t programs = size_t(grid.x) * grid.y * grid.z;
+  if (!state.computing) return submit(stream, {Node::kernel, name, {}, programs});
   if (!function->library) {
     const char *path = compile_ptx(function->ptx->c_str());
     if (!path || !(function->library = dlopen(path, RTLD_NOW)))
@@ -139,7 +140,7 @@ static cudaError_t launch(Function *function, dim3 grid, dim3 block, cudaStream_
   auto run = [=] {
     return run_grid(body, grid, block.x, parameters.data()) || fault(name + " faulted");
   };
-  return submit(stream, {Node::kernel, name, run});
+  return submit(stream, {Node::kernel, name, run, programs});
 }
 
 CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,

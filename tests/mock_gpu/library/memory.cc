@@ -177,6 +177,8 @@ cudaError_t cudaMemcpy2DAsync(void *to, size_t to_pitch, const void *from,
         memmove((char *)to + row * to_pitch, (char *)from + row * from_pitch, width);
       return true;
     };
+  if (memory_type(to) != cudaMemoryTypeDevice) node.bytes_to_host = width * height;
+  if (memory_type(from) != cudaMemoryTypeDevice) node.bytes_from_host = width * height;
   bool pageable = width && !(memory_type(to) && memory_type(from));
   if (pageable && stream_of(stream)->capturing)
     return void_capture("a copy of pageable memory was captured");

@@ -19,9 +19,12 @@ struct State {
   long late;       // Whether work waits until the host synchronises with it.
   long timed;      // Whether the host really waits for the device's clock.
   long twinned;    // Set while Python stands ready to supply a closed kernel's twin.
-  double launch_seconds;  // On the stream, for every kernel and copy.
+  // On the stream: for every kernel and copy, for each program of a Triton kernel, and
+  // for each byte that is copied to or from the host.
+  double launch_seconds, program_seconds, host_byte_seconds;
 
   long closed_kernels;
+  long launches, bytes_to_host;  // Also inside graphs.
   double busy_seconds;  // While some stream had work.
 };
 extern State state;
@@ -39,6 +42,7 @@ struct Node {
   enum Kind { kernel, copy, twin } kind;
   std::string name;
   std::function<bool()> run;
+  size_t programs = 0, bytes_to_host = 0, bytes_from_host = 0;
 };
 
 // streams.cc

@@ -39,7 +39,24 @@ static void occupy(Stream *stream, double seconds) {
 }
 
 void count(const Node &node, Stream *stream) {
-  if (node.kind != Node::twin) occupy(stream, state.launch_seconds);
+  if (node.kind == Node::twin) return;
+  state.launches++, state.bytes_to_host += node.bytes_to_host;
+  occupy(stream, state.launch_seconds + node.programs * state.program_seconds +
+                     (node.bytes_to_host + node.bytes_from_host) * state.host_byte_seconds);
+}
+
+// After each launch. A driver blocks while its queue is full; a graph is one entry.
+void wait_for_room(Stream *stream) {
+  const size_t QUEUE_LENGTH = 1024;
+  double oldest = 0;
+  {
+    LOCKED;
+    stream->pending.push_back(stream->free_at);
+    if (stream->pending.size() <= QUEUE_LENGTH) return;
+    oldest = stream->pending.front();
+    stream->pending.pop_front();
+  }
+  sleep_until(oldest);
 }
 
 static bool run_until(Stream *stream, long place) {
@@ -78,6 +95,7 @@ cudaError_t submit(cudaStream_t handle, Node node) {
       fail(cudaSuccess, node.name + " ran outside the capture");
     count(node, stream);
   }
+  wait_for_room(stream);
   return enqueue(stream, node.run);
 }
 

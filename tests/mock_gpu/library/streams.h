@@ -15,6 +15,7 @@ struct Stream {
   std::deque<std::function<bool()>> queue;  // Empty unless work runs late.
   long finished = 0;
   double free_at = 0;  // When the work submitted so far ends, on the device's clock.
+  std::deque<double> pending;  // When each of the host's latest launches ends.
   bool capturing = false;
   Progress progress;
 };
@@ -32,6 +33,7 @@ struct Event {
 extern Stream default_stream;
 Stream *stream_of(cudaStream_t handle);
 void count(const Node &node, Stream *stream);
+void wait_for_room(Stream *stream);
 cudaError_t enqueue(Stream *stream, const std::function<bool()> &work);
 
 // The id of the capture under way, or 0.
