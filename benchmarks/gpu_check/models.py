@@ -30,6 +30,7 @@ _FURTHER_SHAPES = {
     "Qwen3.5-4B": ("qwen3_5_text", 248320, 2560, 9216, 32, 16, 4, 256, True),
 }
 _FURTHER_FIELDS = {
+    "Llama-3.1-8B": {"max_position_embeddings": 131072},
     "Qwen3.5-0.8B": {"linear_num_value_heads": 16, "mtp_num_hidden_layers": 1},
     "Qwen3.5-4B": {"linear_num_value_heads": 32, "mtp_num_hidden_layers": 1},
 }

@@ -6,7 +6,7 @@ as its n-th token, where n is the first id of its prompt. Drafts are accepted in
 """
 
 from collections import deque
-from functools import partialmethod
+from functools import cache, partialmethod
 from importlib import import_module
 from itertools import islice
 
@@ -50,19 +50,27 @@ scripts = {}
 bursts = deque()
 
 
+@cache
+def walks(name):
+    """[drafts, first place, round]: the match, the accepted drafts and the next place."""
+    cycle, steps = CYCLES[name], []
+    drafts, at = np.mgrid[:8, : cycle.shape[1]]
+    for _ in range(64):
+        matches, right = cycle[:, at]
+        accepted = np.minimum(right, drafts)
+        at = (at + 1 + accepted * (name != "model")) % cycle.shape[1]
+        steps.append((matches, accepted, at))
+    return np.stack(steps, -1)
+
+
 def advance(slots, rounds, drafts):
     """Matches and accepted drafts by round, token counts, live rounds and last tokens."""
-    cycle, at = CYCLES[Controls.drafts], places[slots]
-    matches, accepted = log = np.empty((2, len(slots), rounds), int)
-    for turn in range(rounds):
-        log[..., turn] = cycle[:, at % cycle.shape[1]]
-        np.minimum(accepted[:, turn], drafts, out=accepted[:, turn])
-        at += 1 if Controls.drafts == "model" else 1 + accepted[:, turn]
+    matches, accepted, at = walks(Controls.drafts)[:, drafts, places[slots], :rounds]
     gained = (accepted + 1).cumsum(1)
     live = gained - accepted - 1 < left[slots, None]
     counts = np.minimum(gained[:, -1], left[slots])
     left[slots] -= counts
-    places[slots] = at
+    places[slots] = at[:, -1]
     return (matches, accepted), counts, live, np.where(left[slots], TOKEN, last[slots])
 
 
@@ -99,7 +107,9 @@ def add_requests(runner, original, step):
             request.sampling_params,
         )
         left[slot], last[slot] = params.max_tokens, TOKEN
-        places[slot] = 0 if Controls.drafts == "model" else request.prompt_token_ids[-1]
+        places[slot] = (
+            request.prompt_token_ids[-1] % CHAT.shape[1] * (Controls.drafts != "model")
+        )
         Meter.truncates[slot] = params.top_p < 1
         Meter.lengths[slot] = request.num_computed_tokens
         scripts.pop(slot, None)

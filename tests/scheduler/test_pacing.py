@@ -1,63 +1,123 @@
 import math
 import random
+from statistics import mean, median
 from types import SimpleNamespace
-from unittest.mock import patch
 
 import pytest
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import SchedulerOutput
 
 from vllm_plugin_zero.config import Switches, engine_switches
+from vllm_plugin_zero.engine.record import StockStep
+from vllm_plugin_zero.executor.burst import Span
 from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.shapes import sparse
-from vllm_plugin_zero.executor.timeline import Timeline
 from vllm_plugin_zero.scheduler.pacing import GapPacer, Pacer
 from vllm_plugin_zero.scheduler.round_times import RoundTimes
-from vllm_plugin_zero.worker.turns import Turns
 
-CONFIG = VllmConfig()
+CONFIG, ROUND = VllmConfig(), 1e-3
+STEP = SimpleNamespace(
+    total_num_scheduled_tokens=16, scheduled_cached_reqs=SimpleNamespace(req_ids=["a"])
+)
 
 
-def rounds_for(budget_ms, round_ms, turns_ms, leads=False, batch_size=8, waiting=()):
-    """Rounds have been timed at batch 8. Without turns, the host cannot be hidden."""
-    pacer = (Pacer if turns_ms is None else GapPacer)(
-        CONFIG, SimpleNamespace(waiting=waiting)
-    )
-    pacer.switches = Switches(burst_ms=budget_ms)
-    pacer.round_times.observe(8, 0, round_ms / 1e3)
-    for turn in turns_ms or ():
-        pacer.turns[leads].append(turn / 1e3)
-        pacer.turns[not leads].append(1)  # The other kind of step does not count.
-    return min(pacer.round_limits(None, batch_size, 0, leads).values())
+def make(kind, budget_ms=250, round_seconds=ROUND):
+    """Rounds have been timed at batch 8."""
+    pacer = kind(CONFIG, None)
+    pacer.switches = Switches(burst_ms=budget_ms, max_rounds=64)
+    pacer.round_times.observe(8, 0, round_seconds)
+    return pacer
+
+
+def play(pacer, turns, leads, synchronises=False):
+    """Each step's rounds, as a host with these turns, in rounds, would get them.
+
+    It launches the rounds, the forward pass half a turn later, and then plans the next
+    step before it sees this one's output.
+    """
+    counts, queued, waited, may_have_waited = [], None, 0, False
+    for turn in turns:
+        counts.append(n := min(pacer.round_limits(STEP, 8, 0, leads).values()))
+        if queued:
+            pacer.observe(STEP, queued)
+        timing, spans = Timing(n * ROUND, waited * ROUND), [Span(0, n, n * ROUND)]
+        rounds = SimpleNamespace(timing=timing, number=n, spans=spans, members="8" * 8)
+        forward = n + turn / 2 if synchronises else turn / 2
+        # Without rounds, the wait before the step is part of the forward pass's time.
+        paced = (forward - n + waited * (not n)) * ROUND * (forward > n + 1)
+        queued = SimpleNamespace(
+            rounds=rounds if n else None,
+            stock=StockStep(True, None, n > forward, paced) if leads else None,
+            host_may_have_waited=may_have_waited,
+        )
+        end = max(forward, n + 1) if leads else n
+        waited = max(forward + turn / 2 - end, 0)
+        may_have_waited = synchronises and not leads and n > turn / 2
+        if synchronises and not leads:
+            waited = max(turn - n, turn / 2)
+    return counts
+
+
+def noisy(turn, count):
+    rng = random.Random(0)
+    return [turn * rng.lognormvariate(0, 0.15) for _ in range(count)]
+
+
+@pytest.mark.parametrize("leads", [False, True])
+@pytest.mark.parametrize("turn", [4, 12, 30])
+def test_the_rounds_soon_cover_the_hosts_turn_and_little_more(leads, turn):
+    counts = play(make(GapPacer), noisy(turn, 200), leads)
+    assert mean(counts[10:15]) + leads > 0.7 * turn
+    assert 0.85 * turn < median(counts) + leads < 1.35 * turn
+
+
+@pytest.mark.parametrize(("leads", "rounds"), [(False, 1), (True, 0)])
+def test_a_device_that_sets_the_pace_gets_stocks_steps(leads, rounds):
+    assert set(play(make(GapPacer), noisy(0.6, 50), leads)) == {rounds}
+
+
+@pytest.mark.parametrize("leads", [False, True])
+def test_one_pause_of_the_host_lengthens_no_step(leads):
+    assert max(play(make(GapPacer), [4] * 30 + [80] + [4] * 30, leads)) <= 5
+
+
+@pytest.mark.parametrize("leads", [False, True])
+def test_the_rounds_follow_a_host_that_has_less_to_do(leads):
+    assert max(play(make(GapPacer), [12] * 30 + [4] * 120, leads)[-30:]) <= 4
+
+
+def test_no_rounds_stand_before_a_prefill_that_would_wait_for_them():
+    counts = play(make(GapPacer), noisy(12, 400), leads=True, synchronises=True)
+    assert 0 < max(counts) <= 15
+    assert sum(map(bool, counts[40:])) <= 5
+    # They return once the host no longer waits.
+    play(pacer := make(GapPacer), noisy(12, 400), leads=True, synchronises=True)
+    assert min(play(pacer, noisy(12, 120), leads=True)[-10:]) > 7
+
+
+def test_a_wait_before_each_burst_does_not_feed_its_length():
+    assert max(play(make(GapPacer), [6] * 400, leads=False, synchronises=True)) <= 6
 
 
 @pytest.mark.parametrize(
-    ("budget_ms", "round_ms", "turns_ms", "whole_step", "leading"),
-    [
-        (10, 0.7, [1.5], 3, 1),
-        (10, 6, [1.5], 1, 0),  # The device sets the pace.
-        (10, 0.7, [], 1, 0),  # The host has not been timed yet.
-        (10, 1.5, [30], 6, 5),  # The budget bounds it,
-        (100, 0.7, [30], 16, 15),  # and so does the most rounds.
-        (10, 25, [30], 1, 0),
-        (100, 1, [0.5] * 10 + [80], 1, 0),  # One pause says little about the next turn.
-        (100, 1, [2.2, 2.2, 4.5] * 5, 5, 1),  # A prefill waits only for a typical turn.
-        (10, 0.7, None, 14, 13),  # A host that cannot be hidden gets the whole budget.
-        (0, 6, [1.5], 16, 15),  # No budget, and no clock.
-    ],
+    ("budget_ms", "round_ms", "whole_step", "leading"),
+    [(10, 0.7, 14, 13), (10, 25, 1, 0), (0, 6, 64, 63)],
 )
-def test_the_rounds_in_a_step(budget_ms, round_ms, turns_ms, whole_step, leading):
-    assert rounds_for(budget_ms, round_ms, turns_ms) == whole_step
-    assert rounds_for(budget_ms, round_ms, turns_ms, leads=True) == leading
+def test_a_host_that_cannot_be_hidden_gets_the_whole_budget(
+    budget_ms, round_ms, whole_step, leading
+):
+    pacer = make(Pacer, budget_ms, round_ms / 1e3)
+    limits = (pacer.round_limits(STEP, 8, 0, leads) for leads in (False, True))
+    assert [min(each.values()) for each in limits] == [whole_step, leading]
 
 
-def test_behind_a_queue_the_rounds_cover_slow_turns_too():
-    assert rounds_for(100, 1, [2.2, 2.2, 4.5] * 5, leads=True, waiting=["one"]) == 4
+def test_the_budget_bounds_the_rounds_that_hide_a_host():
+    assert max(play(make(GapPacer, budget_ms=10.5), [30] * 20, leads=False)) == 10
 
 
-def test_a_batch_size_is_timed_only_where_there_may_be_a_gap():
-    assert rounds_for(100, 1, [5], leads=True, batch_size=800) == 1
-    assert rounds_for(100, 9, [5], leads=True, batch_size=800) == 0
+@pytest.mark.parametrize(("turn", "rounds"), [(8, 1), (0.6, 0)])
+def test_a_batch_size_is_timed_only_where_there_may_be_a_gap(turn, rounds):
+    play(pacer := make(GapPacer), [turn] * 20, leads=True)
+    assert min(pacer.round_limits(STEP, 800, 0, True).values()) == rounds
 
 
 @pytest.mark.parametrize(("text", "budget_ms"), [("", 40), ("10", 10), ("0", 0)])
@@ -76,55 +136,6 @@ def test_a_gpu_gets_longer_bursts_unless_the_user_set_a_limit(monkeypatch, env, 
     for name, value in env.items():
         monkeypatch.setenv(name, value)
     assert engine_switches(VllmConfig()).max_rounds == rounds
-
-
-def test_a_turn_leaves_out_the_waits_for_the_device():
-    step, turns = SchedulerOutput.make_empty(), Turns(queue_depth=2)
-
-    def at(now, action, *args):
-        with patch("vllm_plugin_zero.worker.turns.perf_counter", return_value=now):
-            return action(*args)
-
-    def launch(begin, end):
-        at(begin, turns.begin, step)
-        return at(end, turns.end)
-
-    first = launch(100, 103)  # The engine was idle before.
-    step.scheduled_cached_reqs.req_ids = ["running"]
-    second = launch(104, 105)
-    at(120, first.note_ready)
-    third = launch(122, 124)
-    at(123, second.note_ready)  # The host is behind now.
-    at(126, turns.begin, step)
-    at(140, third.note_ready)
-    turns.skip_wait_for_output(since=127)  # As for a grammar.
-    fourth = at(141, turns.end)
-    assert [t.launched - t.began for t in (first, second, third, fourth)] == [3, 2, 4, 4]
-
-
-@pytest.mark.parametrize(
-    ("launched", "gap", "waited"),
-    [
-        (4, 0, 0),  # It was queued 6 s before the first burst ended.
-        (13, 3, 3),  # The device ran dry.
-        (9, 5, 0),  # A prefill took the device 5 s, which also cover the host.
-    ],
-)
-def test_whether_the_device_waited(launched, gap, waited):
-    timeline = Timeline()
-    with patch("time.perf_counter", lambda: now):
-        now = 10
-        timeline.place(0, Timing(busy=10, gap=0))
-        now = 10 + gap + 10
-        assert timeline.place(launched, Timing(10, gap)) == (10, gap, waited)
-
-
-def test_a_late_launch_shows_though_every_end_is_noticed_late():
-    timeline = Timeline()
-    for launched in (0, 9, 18):
-        with patch("time.perf_counter", return_value=launched + 1 + 5):
-            timing = timeline.place(launched, Timing(busy=1, gap=8, begun_by=launched))
-    assert timing == (1, 8, 8)
 
 
 def test_sparse_sizes_keep_the_largest_and_bound_the_padding():

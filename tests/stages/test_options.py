@@ -57,7 +57,6 @@ def test_a_batch_runs_only_the_stages_that_it_asks_for(zero, options, stages):
     assert [shape.options for shape in recordings.by_shape] == [stages]
 
 
-@pytest.mark.parametrize("tokens", [1, 256])
-def test_a_recording_made_ahead_serves_every_mix(tokens):
-    [[first, *_, last]] = supersets(False, False, tokens)
+def test_a_recording_made_ahead_serves_every_mix():
+    [[first, *_, last]] = supersets(False, False)
     assert (first, last) == (set(), {stage.name for stage in STAGES if stage.optional})

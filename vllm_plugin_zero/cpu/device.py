@@ -14,7 +14,7 @@ from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer
 from vllm_plugin_zero.cpu.scratch_pool import ScratchPool
 from vllm_plugin_zero.executor import zero_overhead_stream
-from vllm_plugin_zero.executor.device import Graph, Replay, Timing, Wait
+from vllm_plugin_zero.executor.device import Graph, Lap, Replay, Wait, timed
 
 
 class CpuDevice:
@@ -26,7 +26,7 @@ class CpuDevice:
     def __init__(self, threaded: bool) -> None:
         self._stream = zero_overhead_stream(self.torch_device) if threaded else None
         self._pool = ScratchPool()
-        self._last_end = 0.0
+        self._last_lap = 0.0
         # Whether a request is still unfinished after the latest round.
         self._go_on = torch.zeros(1, dtype=torch.int64)
 
@@ -60,17 +60,18 @@ class CpuDevice:
         return partial(joined, go_on=self._go_on)
 
     def submit(self, work: Callable[[], object], waits: bool) -> Wait:
-        def timed() -> Timing:
-            start = time.perf_counter()
-            gap = start - self._last_end
-            work()
-            self._last_end = time.perf_counter()
-            return Timing(self._last_end - start, gap)
+        if self._stream is None:
+            return timed(self, work)
+        launched = self._stream.submit(lambda: timed(self, work))
+        return lambda: launched.result()()
 
-        if self._stream is not None:
-            return self._stream.submit(timed).result
-        timing = timed()
-        return lambda: timing
+    def lap(self) -> Lap:
+        before, self._last_lap = self._last_lap, time.perf_counter()
+        seconds = self._last_lap - before
+        return Lap(lambda: seconds, caught_up=True)
+
+    def is_busy(self) -> bool:
+        return self._stream is not None and self._stream.is_busy()
 
     def mark(self) -> Callable[[], object]:
         return lambda: None  # A launch returns when its kernel has run.

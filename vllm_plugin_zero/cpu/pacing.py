@@ -12,7 +12,7 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.cpu.patches.prefill_budget import TIMED_PREFILL
-from vllm_plugin_zero.engine.record import Rounds
+from vllm_plugin_zero.engine.record import StepRecord
 from vllm_plugin_zero.engine.work import computed_tokens
 from vllm_plugin_zero.scheduler.pacing import Pacer, Queues
 
@@ -113,11 +113,11 @@ class SharedCoresPacer(Pacer):
         if longest > self._width:
             self._timed = step, self._step_times.work(_spans(step)), self._began
 
-    def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
-        super().observe(step, rounds, turn)
+    def observe(self, step: SchedulerOutput, record: StepRecord) -> None:
+        super().observe(step, record)
         if self._timed is not None and self._timed[0] is step:
             (_, work, start), self._timed = self._timed, None
-            in_rounds = rounds.timing.busy if rounds else 0
+            in_rounds = record.rounds.timing.busy if record.rounds else 0
             self._step_times.observe(work, time.perf_counter() - start - in_rounds)
 
     def _prefill_is_due(self) -> bool:

@@ -1,8 +1,6 @@
 """An NVIDIA GPU as the executor sees it."""
 
-import math
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from importlib import import_module
@@ -16,7 +14,7 @@ from vllm.distributed.device_communicators.custom_all_reduce import CustomAllred
 from vllm.distributed.parallel_state import graph_capture
 from vllm.utils.gc_utils import freeze_gc_for_cudagraph_capture
 
-from vllm_plugin_zero.executor.device import Graph, Replay, Timing, Wait
+from vllm_plugin_zero.executor.device import Graph, Lap, Replay, Wait, timed
 from vllm_plugin_zero.executor.streams import CpuStream, zero_overhead_stream
 from vllm_plugin_zero.hijack import hijacked
 from vllm_plugin_zero.upstream.sampler import top_k_scratch
@@ -35,7 +33,7 @@ class CudaDevice:
         # Set once vLLM has captured. Rounds share its memory pool and capture stream:
         # some kernels need a workspace for each stream, and vLLM allows no new ones.
         self.graph_manager: Any = None
-        self._last_end: torch.cuda.Event | None = None
+        self._last_lap: torch.cuda.Event | None = None
         # Kept until shutdown, used or not. With a graph, torch frees the cuBLAS workspace
         # of its capture stream, whose address vLLM's graphs hold too.
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -105,26 +103,26 @@ class CudaDevice:
 
     def submit(self, work: Callable[[], object], waits: bool) -> Wait:
         if not waits or self._launcher is None:
-            return self._launch(work)
-        launched = self._launcher.submit(lambda: self._launch(work))
+            return timed(self, work)
+        launched = self._launcher.submit(lambda: timed(self, work))
         return lambda: launched.result()()
 
-    def _launch(self, work: Callable[[], object]) -> Wait:
-        start = torch.cuda.Event(enable_timing=True)
+    def lap(self) -> Lap:
         # A blocking event sleeps instead of polling under the driver's lock.
-        end = torch.cuda.Event(enable_timing=True, blocking=True)
-        start.record()
-        work()
-        begun_by = time.perf_counter() if start.query() else math.inf
-        end.record()
-        previous, self._last_end = self._last_end or start, end
+        event = torch.cuda.Event(enable_timing=True, blocking=True)
+        event.record()
+        before, self._last_lap = self._last_lap or event, event
 
-        def wait() -> Timing:
-            end.synchronize()
-            busy, gap = start.elapsed_time(end), previous.elapsed_time(start)
-            return Timing(busy / 1e3, gap / 1e3, begun_by)
+        def seconds() -> float:
+            event.synchronize()
+            return before.elapsed_time(event) / 1e3
 
-        return wait
+        return Lap(seconds, before.query())
+
+    def is_busy(self) -> bool:
+        if self._launcher is not None and self._launcher.is_busy():
+            return True
+        return self._last_lap is not None and not self._last_lap.query()
 
     def mark(self) -> Callable[[], object]:
         event = torch.cuda.Event(blocking=True)

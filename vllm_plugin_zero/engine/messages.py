@@ -64,7 +64,6 @@ class Notes(NamedTuple):
     has_recordings: bool = False  # Whether the worker can run rounds.
     own_drafts: bool = False  # Whether it can run rounds with drafts of their own.
     rows: int = 0  # The requests that its executor holds.
-    turn: float = 0.0  # The seconds that the host took for this step.
     # Requests that the scheduler has held back, and whose stages are now ready.
     prepared: Sequence[str] = ()
     # Requests that must take stock steps from now on, each with its reason.

@@ -8,8 +8,8 @@ import numpy as np
 
 from vllm_plugin_zero.executor.buffers import ACCEPTED, PROPOSED
 from vllm_plugin_zero.executor.burst import BurstResult, Span
+from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
-from vllm_plugin_zero.executor.timeline import BurstTiming
 
 # By a counter's name, followed by ":" and the value of its label if it has one.
 Counts = dict[str, float]
@@ -25,7 +25,7 @@ class Rounds(NamedTuple):
     number: int
     spans: Sequence[Span]  # The same rounds, by their number of drafts.
     kinds: Sequence[SpecStepKind]  # The steps of one round.
-    timing: BurstTiming
+    timing: Timing
     log: np.ndarray | None  # As in `BurstResult`, with a row for each member.
 
     @classmethod
@@ -57,6 +57,7 @@ class Rounds(NamedTuple):
         if not (tokens := sum(self.gained)):
             return counts
         counts |= {"bursts": 1, "rounds": self.number, "tokens:burst": tokens}
+        counts["host_wait_seconds"] = self.timing.waited
         counts["request_rounds"] = sum(self.attended)
         for kind in self.kinds:
             counts[f"step_kinds:{kind.name}"] = self.number * self.kinds.count(kind)
@@ -71,6 +72,12 @@ class Rounds(NamedTuple):
 class StockStep(NamedTuple):
     has_prefill: bool
     fallback: str | None  # If it only decodes: why a round could not do its work.
+    # Whether earlier work still ran when the host had launched the forward pass. If so,
+    # the host did not wait for that work.
+    overlapped: bool = False
+    # The device's time up to the end of that pass, if it kept up with the host's
+    # launches. Otherwise 0.
+    paced_seconds: float = 0.0
 
     def counts(self) -> Counts:
         if self.has_prefill:
@@ -83,9 +90,13 @@ class StepRecord:
     """A step has rounds, a stock step, both in that order, or no work at all."""
 
     def __init__(
-        self, rounds: Rounds | None = None, stock: StockStep | None = None
+        self,
+        rounds: Rounds | None = None,
+        stock: StockStep | None = None,
+        host_may_have_waited: bool = False,  # For the last step, before these rounds.
     ) -> None:
         self.rounds, self.stock = rounds, stock
+        self.host_may_have_waited = host_may_have_waited
         self.counts = rounds.counts() if rounds else {}
         if stock:
             self.counts |= stock.counts()

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from vllm_plugin_zero.executor.device import Timing
 from vllm_plugin_zero.executor.queries import QueryUpdate
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
-from vllm_plugin_zero.executor.timeline import BurstTiming
 
 
 class Span(NamedTuple):
@@ -29,7 +29,7 @@ class BurstResult:
     rounds: int  # The rounds that ran, which may be fewer than planned.
     spans: Sequence[Span]
     kinds: Sequence[SpecStepKind]  # The steps of one round.
-    timing: BurstTiming
+    timing: Timing
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All are 0 in the rounds after a query has finished.
     log: np.ndarray | None = None

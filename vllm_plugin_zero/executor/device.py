@@ -1,6 +1,5 @@
 """What the executor needs from a device."""
 
-import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from types import ModuleType
@@ -14,13 +13,18 @@ Graph = Callable[[], object]
 Replay = Callable[[int], int]
 
 
+class Lap(NamedTuple):
+    """A point among the device's work."""
+
+    seconds: Callable[[], float]  # Since the lap before. Waits for this one.
+    caught_up: bool  # Whether the device had passed the lap before, when this was set.
+
+
 class Timing(NamedTuple):
     """In seconds, on the device."""
 
     busy: float
-    gap: float  # Since the end of the work that was submitted before.
-    # A time of `time.perf_counter` at which the work was seen to have begun.
-    begun_by: float = math.inf
+    waited: float  # For the host to launch this work.
 
 
 # Blocks until submitted work is done.
@@ -60,6 +64,12 @@ class Device(Protocol):
         `waits` says that `work` waits for marks.
         """
 
+    def lap(self) -> Lap:
+        """Set a lap after all launches so far."""
+
+    def is_busy(self) -> bool:
+        """Whether submitted work, or any before the last lap, has yet to end."""
+
     def mark(self) -> Callable[[], object]:
         """Within submitted work: a function that waits for all launches so far."""
 
@@ -71,3 +81,10 @@ class Device(Protocol):
 
     def bind_thread(self) -> None:
         """Prepare a new thread for using this device."""
+
+
+def timed(device: Device, work: Callable[[], object]) -> Wait:
+    before = device.lap()
+    work()
+    after = device.lap()
+    return lambda: Timing(after.seconds(), before.seconds() * before.caught_up)

@@ -19,7 +19,6 @@ from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.stage import GuidingStage, Stage
-from vllm_plugin_zero.executor.timeline import Timeline
 
 
 @dataclass
@@ -47,7 +46,6 @@ class ZeroOverheadExecutor:
         self.device, self.queries = round.workspace.device, round.workspace.queries
         self._members = round.workspace.batch.members
         self._results = round.workspace.results
-        self._timeline = Timeline()
         pinned = self.device.host_buffer
         self._slots = deque(
             HostSlot(
@@ -84,25 +82,20 @@ class ZeroOverheadExecutor:
         run = _Run(infos, asked, guides, shapes, recordings, self._take_slot(queries))
         self._results.data[: max(shape.batch_size for shape in shapes)].zero_()
         self._load(run, 0)
-        launched = time.perf_counter()
         work = partial(self._replay, run, rounds, choice)
         wait = self.device.submit(work, waits=bool(guides))
-        burst = run.slot.burst = Burst(
-            shapes, partial(self._collect, wait, run, launched)
-        )
+        run.slot.burst = Burst(shapes, partial(self._collect, wait, run))
+        return run.slot.burst
+
+    def unpack_early(self, burst: Burst) -> None:
+        """On the helper thread, as soon as the burst has ended."""
         if self._helper is not None:
             self._helper.submit(burst.result)
-        return burst
 
     def drain(self) -> None:
         """Wait for every burst in flight."""
         for slot in reversed(self._slots):  # The oldest first.
             slot.drain()
-
-    def reset(self) -> None:
-        """Forget the steps of start-up."""
-        self.drain()
-        self._timeline = Timeline()
 
     def shutdown(self) -> None:
         if self._helper is not None:
@@ -116,10 +109,10 @@ class ZeroOverheadExecutor:
         slot = self._slots[0]
         slot.drain()
         staged = slot.members.numpy()
-        staged[: len(queries)] = [query.row for query in queries]
+        staged[: len(queries)] = rows = [query.row for query in queries]
         staged[len(queries) :] = -1
         self._members.copy_(slot.members, non_blocking=True)
-        self.queries.upload()
+        self.queries.upload(rows)
         return slot
 
     def _load(self, run: _Run, index: int) -> None:
@@ -181,8 +174,8 @@ class ZeroOverheadExecutor:
                 run.outputs[stage.name] = host.view(written.shape)
                 run.outputs[stage.name].copy_(written, non_blocking=True)
 
-    def _collect(self, wait: Wait, run: _Run, launched: float) -> BurstResult:
-        timing, count = self._timeline.place(launched, wait()), len(run.infos)
+    def _collect(self, wait: Wait, run: _Run) -> BurstResult:
+        timing, count = wait(), len(run.infos)
         values, rounds = run.slot.results.numpy()[:count], run.rounds.total()
         updates = self.queries.update(run.infos, values, timing.busy)
         # A GPU runs behind the host's clock, and has one shape for the whole burst.

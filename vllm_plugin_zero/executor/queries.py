@@ -158,9 +158,9 @@ class QueryManager:
         if (info := self._infos.pop(request_id, None)) is not None:
             self._unsent.pop(info.query.row, None)
 
-    def upload(self) -> None:
-        """Write the rows admitted since the last burst, so prefills pay nothing."""
-        if not self._unsent:
+    def upload(self, needed: Iterable[int] | None = None) -> None:
+        """Write the newly admitted rows once one is `needed`: prefills pay nothing."""
+        if self._unsent.keys().isdisjoint(self._unsent if needed is None else needed):
             return
         rows, queries = list(self._unsent), list(self._unsent.values())
         self._unsent.clear()

@@ -22,9 +22,9 @@ _AHEAD_BATCH_SIZE, _AHEAD_SECONDS = 32, 1.0
 # Each mix of options is another shape, so the least recently used ones are dropped.
 _MOST_ON_DEMAND = 256
 
-# Maps a round's token count to the sets of options to record, in groups that share a
-# first half. The last set has all options.
-Supersets = Callable[[int], Sequence[Sequence[frozenset[str]]]]
+# The sets of options to record, in groups that share a first half. A batch takes the
+# first set that covers it, and the last has all options.
+Supersets = Sequence[Sequence[frozenset[str]]]
 
 
 class Ranks(Protocol):
@@ -52,7 +52,7 @@ def start_up_shapes(
     """In groups that share a first half. Large ones first, to share their memory."""
     for drafts, batch_sizes in sizes.items():
         for size in reversed(batch_sizes):
-            for group in supersets(size * (drafts + 1)):
+            for group in supersets:
                 yield [RoundShape(size, drafts, options) for options in reversed(group)]
 
 
@@ -86,7 +86,7 @@ class Recordings:
         sizes = self._sizes[drafts]
         shape = RoundShape(sizes[bisect_left(sizes, batch_size)], drafts, options)
         if self._enabled and not self._device.records_on_demand:
-            choices = chain.from_iterable(self._supersets(shape.tokens))
+            choices = chain.from_iterable(self._supersets)
             return shape._replace(options=next(s for s in choices if options <= s))
         if shape not in self.by_shape:
             self._record_on_demand(shape)

@@ -27,12 +27,15 @@ class CpuStream:
             with torch.inference_mode():
                 return work()
 
-        idle = self._last is None or self._last.done()
+        idle = not self.is_busy()
         self._last = future = self._thread.submit(run)
         if idle:
             # Hand over the GIL, which the work needs until it is in native code.
             started.wait()
         return future
+
+    def is_busy(self) -> bool:
+        return self._last is not None and not self._last.done()
 
     def synchronize(self) -> None:
         """Wait for all submitted work, and raise the error of the last, if any."""

@@ -1,11 +1,10 @@
 """How long a step should last, by the clock."""
 
 import math
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Collection
-from functools import partial
 from statistics import median
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
@@ -14,12 +13,19 @@ from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.config import engine_switches, hides_host
-from vllm_plugin_zero.engine.messages import get_plan
-from vllm_plugin_zero.engine.record import Rounds
+from vllm_plugin_zero.engine.record import StepRecord
 from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
-# A step that only decodes lasts this percentile of the host's recent turns.
-_COVERED_SHARE, _REMEMBERED_TURNS = 0.75, 16
+# What remains of a step's length after each step, by whether it has a stock step.
+_SHRINK = {False: 0.985, True: 0.97}
+# Likewise: idle time of up to this share of a round is no reason to add one. Ahead of a
+# stock step, a round too many delays a first token.
+_TOLERATED = {False: 1 / 8, True: 1 / 3}
+# After rounds have hidden nothing, so many stock steps go without: first, and at most.
+_FIRST_REST, _LONGEST_REST = 6, 96
+_STEPS_UNTIL_REPORT = 3
+# A prefill takes a GPU about one round longer for so many tokens.
+_TOKENS_IN_A_ROUND = 512
 
 
 class Queues(Protocol):
@@ -81,42 +87,87 @@ class Pacer:
     def scheduled(self, step: SchedulerOutput) -> None:
         """Called once vLLM has counted the step's tokens as computed."""
 
-    def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
-        """Called with each step's output. `turn` is the host's time for the step."""
-        if rounds is not None:
+    def observe(self, step: SchedulerOutput, record: StepRecord) -> None:
+        """Called with each step's output."""
+        if (rounds := record.rounds) is not None:
             for drafts, number, seconds in rounds.spans:
                 self.round_times.observe(len(rounds.members), drafts, seconds / number)
 
 
+class _Report(NamedTuple):
+    """The device's seconds for one step."""
+
+    one_round: float
+    rounds: float
+    stock: float = 0.0  # An estimate of its work.
+    idle: float = 0.0
+    overlapped: bool = False
+
+
 class GapPacer(Pacer):
-    """Keeps the device busy for as long as the host takes to launch a step."""
+    """Gives a step the fewest rounds that keep the device from waiting for the host.
+
+    Steps shrink until the device reports idle time, and then grow by it. Idle time that
+    may follow a wait of the host does not count: more rounds would only prolong that.
+    """
 
     def __init__(self, config: VllmConfig, queues: Queues) -> None:
         super().__init__(config, queues)
-        # By whether the turn launched a stock step, which takes far longer than a burst.
-        self.turns: dict[bool, deque[float]] = defaultdict(
-            partial(deque, maxlen=_REMEMBERED_TURNS)
-        )
+        # By whether the step has a stock step: its seconds, and those that the last
+        # three would have needed if they were too short.
+        self.lengths = {False: 0.0, True: 0.0}
+        self._needed = {leads: deque([0.0] * 3, maxlen=3) for leads in self.lengths}
+        self._last: _Report | None = None
+        self._rest = self._last_rest = 0
 
     def timed_limits(
         self, step: SchedulerOutput, round_seconds: float, leads: bool
     ) -> dict[str, int]:
-        turns = sorted(self.turns[leads]) or [0.0]
-        if leads and not self.queues.waiting:
-            # Any excess delays first tokens, unless requests are queueing anyway.
-            rounds = round(median(turns) / round_seconds)
-        else:
-            turn = turns[int(_COVERED_SHARE * (len(turns) - 1))]
-            rounds = math.ceil(turn / round_seconds)
-        hidden = {"host is hidden": rounds - leads}
+        own = self.stock_seconds(step, round_seconds) if leads else 0
+        fitting = (self.lengths[leads] - own) / round_seconds
+        rounds = math.ceil(fitting - _TOLERATED[leads])
+        if leads and self._rest > 0:
+            rounds = 0
+        elif leads and rounds > 0 and self._last_rest:  # Try one step at a time.
+            self._rest = _STEPS_UNTIL_REPORT
+        hidden = {"host is hidden": rounds}
         return hidden | super().timed_limits(step, round_seconds, leads)
 
-    def observe(self, step: SchedulerOutput, rounds: Rounds | None, turn: float) -> None:
-        super().observe(step, rounds, turn)
-        if not self.queues.running:  # The next load may be nothing like the last.
-            self.turns.clear()
-        elif step.num_scheduled_tokens:
-            self.turns[not get_plan(step).replaces_step].append(turn)
+    def stock_seconds(self, step: SchedulerOutput, round_seconds: float) -> float:
+        rounds = step.total_num_scheduled_tokens / _TOKENS_IN_A_ROUND
+        return round_seconds + rounds * self.round_times.shortest()
+
+    def observe(self, step: SchedulerOutput, record: StepRecord) -> None:
+        super().observe(step, record)
+        rounds, stock, last = record.rounds, record.stock, self._last
+        busy, waited = rounds.timing if rounds else (0.0, 0.0)
+        # A wait before rounds is the last step's fault. Without rounds, none is timed.
+        if last and (rounds or last.stock):
+            self._learn(last, waited, not record.host_may_have_waited)
+        one = busy / max(rounds.number, 1) if rounds else self.round_times.shortest()
+        self._last = _Report(one := max(one, 1e-6), busy)
+        if not step.scheduled_cached_reqs.req_ids:  # The engine may have been idle.
+            self._last = None
+        elif stock:
+            self._rest -= 1
+            own = self.stock_seconds(step, one)
+            idle = max(stock.paced_seconds - own, 0)
+            self._last = _Report(one, busy, own, idle, stock.overlapped)
+
+    def _learn(self, report: _Report, waited: float, counts: bool) -> None:
+        leads, busy = report.stock > 0, report.rounds + report.stock
+        length, needed = self.lengths[leads], self._needed[leads]
+        if leads and report.rounds:
+            if not report.overlapped and report.idle + waited > report.one_round / 2:
+                # The host waited for the rounds, unless a limit had cut them short.
+                if busy > length * 3 / 4 and self._rest <= _STEPS_UNTIL_REPORT:
+                    longer = min(4 * self._last_rest, _LONGEST_REST)
+                    self._rest = self._last_rest = longer or _FIRST_REST
+                return
+            self._rest = self._last_rest = 0
+        idle = report.idle + waited * counts
+        needed.append(busy + idle if idle > _TOLERATED[leads] * report.one_round else 0)
+        self.lengths[leads] = max(median(needed), length * _SHRINK[leads])
 
 
 def make_pacer(config: VllmConfig, queues: Queues) -> Pacer:

@@ -1,6 +1,5 @@
 """Adds up the steps' records, for the log line and Prometheus."""
 
-import math
 import time
 from collections import Counter
 
@@ -11,12 +10,10 @@ from vllm.v1.metrics.stats import SchedulerStats
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_plugin_zero.engine.messages import STATS_KEY, get_plan, get_record
-from vllm_plugin_zero.engine.record import Counts, Rounds
+from vllm_plugin_zero.engine.record import Counts
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.scheduler.log_line import LogLine, Reader
 
-# A GPU prefills about this many tokens in the time of a round.
-_TOKENS_IN_A_ROUND = 256
 # The share of waiting covers about this much decoding.
 _WINDOW_SECONDS = 5.0
 # Updating the series after every step would slow a small model down.
@@ -29,9 +26,6 @@ class StepReporter:
         self._logged = {None, blocker}  # Start-up has already logged the blocker.
         # The latest step's tokens, less those that the scheduler has given a request.
         self.undelivered = 0
-        # The device's work since the last burst, in rounds. Infinite if the engine has
-        # had no running request meanwhile, so that such a pause counts as no wait.
-        self._stock_rounds = math.inf
         self._recent_wait = self._recent_seconds = 0.0
         self._unexported, self._next_export = Reader(self._totals), 0.0
         # Only the Python front end knows to take the counts out of vLLM's statistics.
@@ -55,16 +49,10 @@ class StepReporter:
         counts = record.counts.copy()
         from_rounds = counts.get("tokens:burst", 0)
         self.undelivered = sum(map(len, output.sampled_token_ids or ()))
-        if record.rounds:
-            if from_rounds:
-                counts[f"burst_limits:{get_plan(step).limit}"] = 1
-                counts["host_wait_seconds"] = self._wait_for_host(record.rounds)
-            self._stock_rounds = 0
+        if from_rounds:
+            counts[f"burst_limits:{get_plan(step).limit}"] = 1
         if record.stock:
             counts["tokens:stock"] = self.undelivered - from_rounds
-            rounds = max(step.total_num_scheduled_tokens / _TOKENS_IN_A_ROUND, 1)
-            had_requests = step.scheduled_cached_reqs.req_ids
-            self._stock_rounds += rounds if had_requests else math.inf
             self._log_once(get_plan(step).fallback)
         self._totals.update(counts)
 
@@ -80,11 +68,6 @@ class StepReporter:
                 counts["host_wait_ratio"] = self._recent_share_of_waiting(counts)
             carried = stats.kv_connector_stats or {}
             stats.kv_connector_stats = carried | {STATS_KEY: counts}
-
-    def _wait_for_host(self, rounds: Rounds) -> float:
-        """The device's wait before the rounds, less the stock steps' estimated time."""
-        explained = self._stock_rounds * rounds.timing.busy / rounds.number
-        return max(0.0, rounds.timing.waited - explained)
 
     def _recent_share_of_waiting(self, counts: Counts) -> float:
         waited = counts.get("host_wait_seconds", 0)

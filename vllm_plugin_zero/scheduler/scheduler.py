@@ -173,14 +173,14 @@ class ZeroScheduler(BaseScheduler):
         self, scheduler_output: SchedulerOutput, model_runner_output: ModelRunnerOutput
     ) -> dict[int, EngineCoreOutputs]:
         step, output = scheduler_output, model_runner_output
-        plan, notes, rounds = get_plan(step), get_notes(output), get_record(output).rounds
+        plan, notes, record = get_plan(step), get_notes(output), get_record(output)
         self._has_output = True
         if notes.has_recordings:
             self.planner.has_recordings, self.planner.own_drafts = True, notes.own_drafts
         self.roster.read(notes, self.requests)
-        self.pacer.observe(step, rounds, notes.turn)
+        self.pacer.observe(step, record)
         self._reporter.observe(step, output)
-        if rounds is not None:
+        if (rounds := record.rounds) is not None:
             self._unseen = UnseenWork(self, step, output, rounds)
             booking.settle(self, step, plan, output)
             self._booked -= sum(plan.booked.values())

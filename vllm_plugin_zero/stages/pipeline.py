@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from vllm.v1.core.sched.output import NewRequestData
 
+from vllm_plugin_zero.executor.recordings import Supersets
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.stage import GuidingStage, Workspace
 from vllm_plugin_zero.stages.core.adapters import Adapters
@@ -64,24 +65,20 @@ def _names(*stages: type[VllmStage]) -> frozenset[str]:
 _NONE, _ALL = _names(), _names(*(stage for stage in STAGES if stage.optional))
 # Greedy, and what most models' generation configs ask for.
 COMMON_OPTIONS = _NONE, _names(Temperature, Truncation)
-# Up to this many tokens, vLLM's top-k and top-p take several launches even if no request
-# uses them. So small batches get further recordings, with fewer stages.
-_FEW_TOKENS = 64
-_FOR_FEW_TOKENS = (
-    _ALL - _names(Truncation, MinP, LogprobTokenIds, ThinkingBudget),
+# A stage that no request uses still launches its kernels, so common settings get
+# recordings with few such stages.
+_SUPERSETS = (
+    *COMMON_OPTIONS,
+    _names(Logprobs),
     _names(Penalties, Temperature, Truncation, Logprobs),
+    _ALL,
 )
 
 
-def supersets(lora: bool, draft_head: bool, tokens: int) -> list[list[frozenset[str]]]:
-    """The sets of options for a device that records only at start-up.
-
-    A batch takes the first set that covers it. The sets in a list share a forward pass.
-    """
+def supersets(lora: bool, draft_head: bool) -> Supersets:
+    """The sets of options for a device that records only at start-up."""
     passes = [_NONE, _names(Adapters)] if lora else [_NONE]
-    seconds = [_NONE, *(_FOR_FEW_TOKENS if tokens <= _FEW_TOKENS else ()), _ALL]
-    if draft_head:
-        seconds.append(_ALL | _names(Seeded))
+    seconds = [*_SUPERSETS, _ALL | _names(Seeded)] if draft_head else _SUPERSETS
     return [[first | second for second in seconds] for first in passes]
 
 

@@ -71,8 +71,7 @@ def make_executor(
 
 
 def option_sets(runner: BaseRunner) -> Supersets:
-    """From a round's tokens to the sets of optional stages that are recorded ahead."""
-    return partial(supersets, bool(runner.lora_config), bool(runner.draft_head))
+    return supersets(bool(runner.lora_config), bool(runner.draft_head))
 
 
 def guided_burst_seconds(config: VllmConfig) -> float:

@@ -15,8 +15,6 @@ class Ledger:
         self._queue_depth = queue_depth
         self._pending: deque[Callable[[], StepRecord]] = deque()
         self._totals: Counter[str] = Counter()
-        self._follows_burst = False
-        self._idle_seconds = 0.0
 
     def add(self, record: Callable[[], StepRecord]) -> None:
         self._pending.append(record)
@@ -38,17 +36,13 @@ class Ledger:
         }
 
     def device_times(self) -> dict[str, int]:
-        """The time in bursts, and between two that follow each other."""
+        """The time in bursts, and waiting for one."""
         self._count_until(0)
         return {
             "busy_microseconds": round(1e6 * self._totals["device_seconds"]),
-            "idle_microseconds": round(1e6 * self._idle_seconds),
+            "idle_microseconds": round(1e6 * self._totals["host_wait_seconds"]),
         }
 
     def _count_until(self, pending: int) -> None:
         while len(self._pending) > pending:
-            record = self._pending.popleft()()
-            self._totals.update(record.counts)
-            if record.rounds and self._follows_burst:
-                self._idle_seconds += record.rounds.timing.gap
-            self._follows_burst = not record.stock
+            self._totals.update(self._pending.popleft()().counts)

@@ -1,6 +1,5 @@
 """vLLM's model runner, which hands planned decode steps to the executor."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -17,7 +16,7 @@ from vllm.v1.worker.gpu.model_runner import BatchReqState
 from vllm_plugin_zero.engine.messages import PROCESSED, StepPlan, ZeroOutput, get_plan
 from vllm_plugin_zero.engine.record import Rounds, StepRecord, StockStep
 from vllm_plugin_zero.executor.burst import Burst
-from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.device import Device, Lap
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.reasoning import Reasoning
 from vllm_plugin_zero.worker import lengths
@@ -28,7 +27,6 @@ from vllm_plugin_zero.worker.notes import NoteTaker
 from vllm_plugin_zero.worker.outputs import PendingBurstOutput, amended, as_ours
 from vllm_plugin_zero.worker.queries import as_query
 from vllm_plugin_zero.worker.start_up import RecordingRunner
-from vllm_plugin_zero.worker.turns import Turns
 
 
 @dataclass
@@ -36,18 +34,23 @@ class _Launched:
     """What `execute_model` leaves for `sample_tokens`."""
 
     step: SchedulerOutput
+    may_wait: bool = False  # For the last step, before any rounds are launched.
     bursts: list[Burst] = field(default_factory=list)
     output: PendingBurstOutput | None = None  # If rounds do the whole step.
     stock: StockStep | None = None
-    stock_launched: float = 0.0
+    laps: list[Lap] = field(default_factory=list)  # After its forward pass and sampling.
 
     def record(self) -> StepRecord:
-        """Waits for the bursts."""
-        if not self.bursts:
-            return StepRecord(stock=self.stock)
-        members = get_plan(self.step).leaders or [*self.step.num_scheduled_tokens]
-        results = [burst.result() for burst in self.bursts]
-        return StepRecord(Rounds.of(members, results), self.stock)
+        """Waits for the device."""
+        rounds, stock = None, self.stock
+        if self.bursts:
+            members = get_plan(self.step).leaders or [*self.step.num_scheduled_tokens]
+            rounds = Rounds.of(members, [burst.result() for burst in self.bursts])
+        if stock and len(self.laps) == 2:  # Pooling samples nothing.
+            forward, sampling = self.laps
+            paced = forward.seconds() * sampling.caught_up
+            stock = stock._replace(overlapped=not forward.caught_up, paced_seconds=paced)
+        return StepRecord(rounds, stock, self.may_wait)
 
 
 class ZeroModelRunner(RecordingRunner):
@@ -55,7 +58,6 @@ class ZeroModelRunner(RecordingRunner):
         super().__init__(vllm_config, zero_device)
         self._had_calls = False  # Since the last step. Any call may change the weights.
         self.ledger: Ledger | None = None  # The steps of start-up do not count.
-        self._turns = Turns(vllm_config.max_concurrent_batches)
         self._notes = NoteTaker()
         self._launched = _Launched(SchedulerOutput.make_empty())
         # The last burst's requests and draft count, until vLLM has been told of them.
@@ -71,11 +73,10 @@ class ZeroModelRunner(RecordingRunner):
     ) -> Any:
         """Launch a step: a burst, or vLLM's own step with any rounds ahead of it."""
         step, plan = scheduler_output, get_plan(scheduler_output)
-        self._launched = launched = _Launched(step)
-        self._turns.begin(step)
+        self._launched = launched = _Launched(step, self._may_wait(step))
         # Before the fence, so that on a CPU this overlaps the burst that is running.
         self._drop_stale_graphs()
-        self._fence()
+        self.zero_device.fence()
         self._refresh_draft_head(step)
         if self.executor is not None and plan.replaces_step:
             launched.output = self._burst(step, plan)
@@ -88,7 +89,7 @@ class ZeroModelRunner(RecordingRunner):
             return self._conclude(output)
         has_prefill = self.execute_model_state.input_batch.has_prefill
         launched.stock = StockStep(has_prefill, self.blocker or plan.fallback)
-        launched.stock_launched = time.perf_counter()
+        launched.laps.append(self.zero_device.lap())
         return output
 
     @torch.inference_mode()
@@ -98,26 +99,33 @@ class ZeroModelRunner(RecordingRunner):
             return self._conclude(launched.output)
         if state is None:
             return super().sample_tokens(grammar_output)
-        if launched.step.pending_structured_output_tokens:
-            self._turns.skip_wait_for_output(launched.stock_launched)
         output = super().sample_tokens(grammar_output)
         if self.executor and self.pipeline.drafter:
             # The next round verifies these drafts, and must know which are filler.
             rows = state.input_batch.idx_mapping
             self.pipeline.drafter.publish(rows, state.num_spec_tokens_to_schedule)
+        launched.laps.append(self.zero_device.lap())
         return self._conclude(output)
 
     def pool(self) -> Any:
         return self._conclude(super().pool())
 
+    def _may_wait(self, step: SchedulerOutput) -> bool:
+        """Whether the host may wait for the last step before it launches any rounds."""
+        last = self._launched.step
+        remaps = self.lora_config is not None and (  # vLLM then synchronises.
+            step.num_scheduled_tokens != last.num_scheduled_tokens
+            or get_plan(step).drafts != get_plan(last).drafts
+        )
+        return (remaps or get_plan(last).guided) and self.zero_device.is_busy()
+
     def _conclude(self, output: Any) -> Any:
         """Add the tokens of any leading rounds, the notes and the step's record."""
-        launched, turn = self._launched, self._turns.end()
+        launched = self._launched
         notes = self._notes.take(launched.step)._replace(
             has_recordings=self.executor is not None,
             own_drafts=self.drafts_blocker is None,
             rows=len(self.executor.queries) if self.executor else 0,
-            turn=turn.launched - turn.began,
         )
         record = cache(launched.record)
         if self.ledger and launched.step.num_scheduled_tokens:
@@ -128,7 +136,6 @@ class ZeroModelRunner(RecordingRunner):
                 prepend_rounds(leaders, launched.bursts, ready)
             ours = as_ours(ready)
             ours.notes, ours.record = notes, record()
-            turn.note_ready()
             return ours
 
         return amended(output, complete) if self.is_last_pp_rank else output
@@ -140,12 +147,15 @@ class ZeroModelRunner(RecordingRunner):
         self.apply_schedule(step)
         self.kv_connector.pre_forward(step)
         pending = PendingBurstOutput(request_ids, self._launch(request_ids, plan))
+        assert self.executor is not None
+        self.executor.unpack_early(pending.burst)
         if self.speculator is not None:
             self._drafted = request_ids, plan.drafts
         if self.aux_output_connector is not None:
             pending.experts = self.await_routed_experts(step)
         if step.kv_connector_metadata is not None:
-            self._fence()  # A connector orders its copies after what is launched now.
+            # A connector orders its copies after what is launched now.
+            self.zero_device.fence()
             self.kv_connector.finish_forward()
             pending.take_transfers = self.kv_connector.transfer_results_taker()
             pending.transfers = self.kv_connector.post_forward(step.finished_req_ids)
@@ -160,7 +170,7 @@ class ZeroModelRunner(RecordingRunner):
         parts = cdiv(len(members), self.executor.recordings.largest(plan.drafts))
         for start in range(0, len(members), size := cdiv(len(members), parts)):
             self._launch(members[start : start + size], plan)
-            self._fence()
+            self.zero_device.fence()
         # The stock step plans its attention by these upper bounds.
         rows = [self.req_states.req_id_to_index[name] for name in members]
         self.req_states.num_computed_tokens_np[rows] += plan.tokens
@@ -172,8 +182,7 @@ class ZeroModelRunner(RecordingRunner):
             self.executor.ended_early or lengths.may_decode_as_prefill(batch)
         ):
             self.executor.ended_early = False
-            with self._turns.waiting():
-                lengths.read_exact_lengths(self.req_states, batch)
+            lengths.read_exact_lengths(self.req_states, batch)
         return super().prepare_inputs(step, batch, *args, **kwargs)
 
     def _launch(self, request_ids: Sequence[str], plan: StepPlan) -> Burst:
@@ -183,10 +192,6 @@ class ZeroModelRunner(RecordingRunner):
             self._notes.decline(request_ids, "recording failed")
         self._launched.bursts.append(burst)
         return burst
-
-    def _fence(self) -> None:
-        with self._turns.waiting():
-            self.zero_device.fence()
 
     def finish_bursts(self) -> None:
         """Wait until nothing in flight reads the device's memory."""

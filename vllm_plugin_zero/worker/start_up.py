@@ -102,7 +102,7 @@ class RecordingRunner(BaseRunner):
                 ranks.attempt(partial(self_check, self, trials, ranks))
                 if own_sizes:
                     self._add_own_drafts(own_sizes, trials, ranks)
-            self.executor.reset()
+            self.executor.drain()
             self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
         except Exception as error:
             self._stop_if_damaged(failure, error)
