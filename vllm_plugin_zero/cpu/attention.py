@@ -139,6 +139,7 @@ class CpuAttention(AttentionImpl):
             self.sinks,
             self._visible(layer, attn_metadata),
             attn_metadata.causal,
+            attn_metadata.max_query_len,
         )
         return output
 

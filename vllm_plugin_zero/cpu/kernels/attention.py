@@ -1,5 +1,6 @@
 """Attention over a paged cache of shape [block, kv head, slot, K|V]."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -7,13 +8,7 @@ import torch
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
-from vllm_plugin_zero.cpu.kernels.matrices import add_product, dot_products
-from vllm_plugin_zero.cpu.kernels.outer import PANEL
-from vllm_plugin_zero.cpu.kernels.panel_attention import (
-    PANEL_ROWS,
-    attend_panels,
-    panel_memory,
-)
+from vllm_plugin_zero.cpu.kernels.matrices import add_product
 from vllm_plugin_zero.cpu.kernels.pointers import (
     Pointer,
     address_of,
@@ -21,21 +16,36 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     load,
     scratch,
     store,
+    typed_like,
 )
 from vllm_plugin_zero.cpu.kernels.results import new_result
-from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest
-from vllm_plugin_zero.cpu.kernels.spans import SPAN, cap_scores, page_at, seen_by
-from vllm_plugin_zero.cpu.kernels.vectors import LANES
+from vllm_plugin_zero.cpu.kernels.simd import add_up, exp, largest, store_floats
+from vllm_plugin_zero.cpu.kernels.spans import (
+    CHUNK,
+    KEY_STRIDE,
+    SPAN,
+    copy_keys,
+    copy_values,
+    page_at,
+)
+from vllm_plugin_zero.cpu.kernels.vectors import HAS_BFLOAT16_PAIRS, LANES
 from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 # Query rows (tokens times the heads of a group) that share one pass over K and V.
-_ROWS = 12
-_BOUNDS = 2 * PANEL_ROWS
+_ROWS = 192
+_FEW_ROWS = 6
+_BOUNDS = 2 * _ROWS
 # The context is unknown when a round is recorded, so costs assume this one.
 _TYPICAL_CONTEXT = 256
 # A null pointer of the type that `visible` has, so that one version serves both.
 _ALL_CAUSAL = torch.empty(0, dtype=torch.int64, device="cpu")
-_score = dot_products([8, 4, 4], reach=2)
+# Null pointers that give the kernel the types of its products' elements and words.
+_TYPES = {
+    as_pairs: [torch.empty(0, dtype=dtype, device="cpu") for dtype in dtypes]
+    for as_pairs, dtypes in enumerate(
+        [[torch.float32] * 2, [torch.bfloat16, torch.int32]]
+    )
+}
 
 
 @kernel
@@ -104,56 +114,70 @@ def _sequence_of(token: int, query_starts: Pointer, sequences: int) -> int:
 
 
 @inlined
-def _soften(scores: Pointer, count: int, peak: np.float32, cap: float) -> np.float32:
-    """Turn scores into weights under a running maximum, and return that."""
-    cap_scores(scores, count, cap)
-    peak = max(peak, largest(scores, count))
-    for i in range(count):
-        scores[i] = exp(scores[i] - peak)
-    return peak
+def _soften(scores: Pointer, seen: Any, state: Any, factors: Any) -> None:
+    """Turn a row's scores of one span into weights, under its running maximum."""
+    (first, stop), (peak, mass, total, size), (scale, cap) = seen, state, factors
+    for i in range(first, stop if cap else 0):
+        scores[i] = cap * math.tanh(scores[i] * scale / cap) / scale
+    for i in range(first):
+        scores[i] = -np.inf
+    for i in range(stop, SPAN):
+        scores[i] = -np.inf
+    top = largest(scores, SPAN) * scale
+    if top > peak[0]:
+        fade = exp(peak[0] - top)
+        peak[0], mass[0] = top, mass[0] * fade
+        for i in range(size):
+            total[i] *= fade
+    offset = peak[0] if first < stop else np.float32(0)  # Not -inf minus -inf.
+    for i in range(SPAN):
+        scores[i] = exp(scores[i] * scale - offset)
+    mass[0] += add_up(scores, SPAN)
 
 
 @inlined
-def _attend_rows(work: Any, pages: Any, count: int, shape: Any, cap: float) -> None:
-    """Attend `count` tokens. Each sees the positions between its two `bounds`."""
-    (query, total, peak, mass, scores, bounds), (group, size) = work, shape
-    rows, stride, span = count * group, pages[3], int(SPAN)  # Not a literal type.
-    for i in range(rows * size):
-        total[i] = 0
-    begin, last = seen_by(bounds, 0, count)
-    for base in range(begin - begin % span, last, span):
+def _attend_rows(work: Any, pages: Any, shape: Any, layout: Any, factors: Any) -> None:
+    """Each token sees the positions between its two `bounds`."""
+    query, total, peak, mass, bounds, scores, copy = work
+    (count, group), (size, _, shift) = shape, layout
+    rows, width = count * group, size + LANES - 1 & -LANES
+    span, apart = int(SPAN), int(KEY_STRIDE)  # Not literal types.
+    queries = typed_like(query, copy), size >> shift
+    weights = typed_like(scores, query)  # Pairs are rounded in place.
+    begin, last = bounds[0], bounds[1]
+    for token in range(1, count):
+        begin, last = min(begin, bounds[2 * token]), max(last, bounds[2 * token + 1])
+    begin = begin >> shift << shift
+    for base in range(begin & -span, last, span):
         low, high = max(base, begin), min(base + span, last)
-        position = low
-        while position < high:
-            entry, run = page_at(pages, position, high)
-            into = at(scores, position - base), span
-            ahead = page_at(pages, min(position + run, last - 1), last)[0]
-            _score(into, (query, size), (entry, stride), ahead, rows, run, size)
-            position += run
-        # A position's lane in the sum of the weights must not depend on `low` or `high`.
-        padded = high - base + LANES - 1 & -LANES
+        for i in range(rows * span):
+            scores[i] = 0
+        for start in range(low & -CHUNK, high, CHUNK):
+            chunk = start, max(start, low), min(start + CHUNK, high)
+            copy_keys(copy, pages, chunk, layout, last)
+            into = at(scores, start - base), span
+            add_product(into, queries, (copy, apart), rows, CHUNK, size >> shift)
         for row in range(rows):
-            own, weights = at(bounds, row // group * 2), at(scores, row * span)
+            own, place = at(bounds, row // group * 2), row * span
             first = min(max(own[0], low), high) - base
-            stop = max(min(own[1], high) - base, first)
-            for i in range(first):
-                weights[i] = 0
-            for i in range(stop, padded):
-                weights[i] = 0
-            if first < stop:
-                top = _soften(at(weights, first), stop - first, peak[row], cap)
-                if top > peak[row]:
-                    fade = exp(peak[row] - top)
-                    peak[row], mass[row] = top, mass[row] * fade
-                    for i in range(size):
-                        total[row * size + i] *= fade
-                mass[row] += add_up(weights, padded)
-        position = low
-        while position < high:
-            entry, run = page_at(pages, position, high)
-            shares = at(scores, position - base), span
-            add_product((total, size), shares, (at(entry, size), stride), rows, size, run)
-            position += run
+            seen = first, max(min(own[1], high) - base, first)
+            state = at(peak, row), at(mass, row), at(total, row * width), width
+            _soften(at(scores, place), seen, state, factors)
+            if shift:
+                store_floats(at(weights, place), at(scores, place), span)
+        while rows <= _FEW_ROWS and not shift and size == width and low < high:
+            entry, run = page_at(
+                pages, low, high
+            )  # Copying would cost more than it saves.
+            left, right = (at(scores, low - base), span), (at(entry, size), pages[3])
+            add_product((total, width), left, right, rows, width, run)
+            low += run
+        for start in range(low, high, CHUNK):
+            end = min(start + CHUNK, high)
+            copy_values((copy, width), pages, (start, end), layout)
+            shares = typed_like(at(weights, start - base), copy), span >> shift
+            depth = end - start + shift >> shift
+            add_product((total, width), shares, (copy, width), rows, width, depth)
 
 
 @kernel
@@ -182,17 +206,25 @@ def _attend(
     ahead: int,
     visible: Pointer,
     sinks: Pointer,
+    element: Pointer,
+    word: Pointer,
+    in_pairs: int,
+    shift: int,
     scale: float,
     soft_cap: float,
 ) -> None:
     """An item is one token and one KV head, with the query heads that share it."""
-    few, many = max(_ROWS // group, 1), max(PANEL_ROWS // group, 1)
-    room = -(-many * group // PANEL) * PANEL
-    extra = max(panel_memory(room, size), few * group * SPAN)
-    query = workspace(room * (2 * size + 2) + extra, np.float32)
-    total, peak = at(query, room * size), at(query, 2 * room * size)
+    many, width = max(_ROWS // group, 1), size + LANES - 1 & -LANES
+    room = min(many, stop - start) * group + LANES - 1 & -LANES
+    total = workspace(room * (2 * width + 2 + SPAN) + width * KEY_STRIDE, np.float32)
+    query, peak = (
+        typed_like(at(total, room * width), element),
+        at(total, 2 * room * width),
+    )
     mass, bounds = at(peak, room), scratch(_BOUNDS, np.int64)
-    work = query, total, peak, mass, at(mass, room), bounds
+    copy = typed_like(at(mass, room * (1 + SPAN)), word)
+    work = query, total, peak, mass, bounds, at(mass, room), copy
+    factors = np.float32(scale), soft_cap
     item = start
     while item < stop:
         kv_head, token = divmod(item, tokens)
@@ -203,9 +235,6 @@ def _attend(
             end = seq_lens[sequence] - left + 1
             if end > 0:
                 count = min(many, left, tokens - token, stop - item)
-        in_panels = end > 0 and count * group >= PANEL and size % LANES == 0
-        if not in_panels:
-            count = min(count, few)
         for i in range(count):
             bounds[2 * i], bounds[2 * i + 1] = (
                 max(end + i - window, 0) if window else 0,
@@ -219,11 +248,12 @@ def _attend(
         for row in range(count * group):
             source = (token + row // group) * token_stride
             source += (kv_head * group + row % group) * query_head_stride
-            for i in range(size):
-                query[row * size + i] = load(queries, source + i) * np.float32(scale)
+            store_floats(at(query, row * size), at(queries, source), size)
             peak[row], mass[row] = -np.inf, 0
             if address_of(sinks):  # One more score in the softmax, with no value.
                 peak[row], mass[row] = load(sinks, kv_head * group + row % group), 1
+        for i in range(count * group * width):
+            total[i] = 0
         pages = (
             at(cache, kv_head * head_stride),
             at(block_table, sequence * table_stride),
@@ -231,15 +261,12 @@ def _attend(
             slot_stride,
             block_size,
         )
-        if in_panels:
-            attend_panels(work, pages, count, (group, size), soft_cap)
-        else:
-            _attend_rows(work, pages, count, (group, size), soft_cap)
+        _attend_rows(work, pages, (count, group), (size, in_pairs, shift), factors)
         for row in range(count * group):
             head = ((token + row // group) * kv_heads + kv_head) * group + row % group
             share = np.float32(1) / mass[row] if end > 0 else np.float32(0)
             for i in range(size):
-                store(out, head * size + i, total[row * size + i] * share)
+                store(out, head * size + i, total[row * width + i] * share)
         item += count
 
 
@@ -256,16 +283,24 @@ def attend(
     sinks: torch.Tensor | None = None,
     visible: torch.Tensor | None = None,
     causal: bool = True,
+    longest: int = _ROWS,
 ) -> None:
     """Attend [tokens, heads, size] queries, each the tail of its sequence.
 
     `out` is dense and shaped like `queries`. A padding token gets zeros. `visible` may
-    have each token's first position, and the one after its last.
+    have each token's first position, and the one after its last. No sequence has
+    more than `longest` queries.
     """
     tokens, heads, size = queries.shape
     _, kv_heads, block_size, _ = cache.shape
     group = heads // kv_heads
-    _attend[tokens * kv_heads, 2 * group * size * _TYPICAL_CONTEXT](
+    in_pairs = cache.dtype == torch.bfloat16 and size % (2 * LANES) == 0
+    # Two positions share a word, and must lie in one block.
+    as_pairs = (
+        HAS_BFLOAT16_PAIRS and in_pairs and (block_size % 2 == 0 or len(cache) == 1)
+    )
+    items, cost = tokens * kv_heads, 2 * group * size * _TYPICAL_CONTEXT
+    _attend[items, cost, min(longest, _ROWS // group or 1)](
         out,
         queries,
         *queries.stride()[:2],
@@ -285,6 +320,9 @@ def attend(
         0 if causal else (window or tokens) - 1,
         _ALL_CAUSAL if visible is None else visible,
         sinks,
+        *_TYPES[as_pairs],
+        in_pairs,
+        as_pairs,
         float(scale),
         float(soft_cap or 0),
     )

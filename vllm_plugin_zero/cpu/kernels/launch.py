@@ -72,9 +72,12 @@ class Kernel:
     """A function `f(start, stop, *arguments)` that works on a range of items.
 
     `f[items](*arguments)` runs it on one thread; `f[items, cost](*arguments)`, with
-    an item's cost in multiply-adds, shares the range if that pays. A tensor arrives
-    as a pointer to its first element and None as a null pointer, also within a named
-    tuple. One version is compiled, and cached on disk, for each combination of dtypes.
+    an item's cost in multiply-adds, shares the range if that pays. A third number says
+    how many neighbouring items share work, and are best left in one task.
+
+    A tensor arrives as a pointer to its first element and None as a null pointer, also
+    within a named tuple. One version is compiled, and cached on disk, for each
+    combination of dtypes.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -89,13 +92,14 @@ class Kernel:
         }
         self._versions: dict[tuple[Any, ...], Any] = {}
 
-    def __getitem__(self, grid: int | tuple[int, int]) -> Callable[..., None]:
+    def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., None]:
         if isinstance(grid, int):
             return partial(self._launch, grid, 1, False)
-        items, cost = grid
+        items, cost, together = (*grid, 1)[:3]
         threads = team().size
-        tasks = min(items, items * cost // _GRAIN, threads * _TASKS_PER_THREAD)
-        if tasks > threads and tasks < items:
+        most = min(threads * _TASKS_PER_THREAD, max(items // together, threads))
+        tasks = min(items, items * cost // _GRAIN, most)
+        if threads < tasks < items:
             tasks -= tasks % threads
         tapered = items * cost >= _TAPER_FROM and items >= 2 * tasks
         return partial(self._launch, items, max(tasks, 1) if threads > 1 else 1, tapered)

@@ -18,9 +18,8 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
 )
 from vllm_plugin_zero.cpu.kernels.pointwise import to_float32
 from vllm_plugin_zero.cpu.kernels.results import new_result
-from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS
 from vllm_plugin_zero.cpu.kernels.tall import LEAST_SIDE, multiply_tall
-from vllm_plugin_zero.cpu.kernels.vectors import LANES
+from vllm_plugin_zero.cpu.kernels.vectors import HAS_BFLOAT16_PAIRS, LANES
 
 # A register tile's columns, for 1, 2, 3 and 4 rows.
 _TILE_WIDTHS = 4, 4, 4, 3
@@ -148,7 +147,10 @@ def _is_tall(x: torch.Tensor, weight: torch.Tensor) -> bool:
     (rows, depth), columns = x.shape, weight.shape[0]
     if min(rows, columns) < LEAST_SIDE:
         return False
-    return depth % LANES == 0 and not _as_pairs(x, weight)
+    if not _as_pairs(x, weight):
+        return depth % LANES == 0
+    places = x.stride(0), x.storage_offset(), weight.stride(0), weight.storage_offset()
+    return depth % (2 * LANES) == 0 and not any(place % 2 for place in places)
 
 
 def as_operand(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -167,6 +169,8 @@ def linear(
     out = new_result((*x.shape[:-1], columns), x.dtype)
     x, weight = as_rows(x), as_rows(weight)
     if _is_tall(x, weight):
+        if _as_pairs(x, weight):
+            x, weight = x.view(torch.int32), weight.view(torch.int32)
         multiply_tall(out, x, weight, bias)
         return out
     x, rows = as_operand(x, weight), x.shape[0]

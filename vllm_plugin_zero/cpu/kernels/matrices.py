@@ -70,23 +70,23 @@ def dot_products(widths: list[int], reach: int = 0, lead: int = 0) -> Any:
 
 
 def _weighted_strips(height: int, lower: Any) -> Any:
-    wide, narrow = weighted_tile(height, 4, LANES), weighted_tile(height, 1, LANES)
-    single = weighted_tile(height, 1, 1)
+    wide, narrow = weighted_tile(height, 4), weighted_tile(height, 1)
 
     @inlined
     def strips(out: Any, a: Any, b: Any, rows: int, columns: int, depth: int) -> None:
-        """`out += a @ b`"""
-        done = rows - rows % height
-        for r in range(0, done, height):
-            for c in range(0, columns & -4 * LANES, 4 * LANES):
+        """`out += a @ b`, in whole vectors. Each sum runs through the depth in order."""
+        done, whole = rows - rows % height, columns & -4 * LANES
+        for c in range(0, whole, 4 * LANES):
+            for r in range(0, done, height):
                 wide(part(out, r, c), part(a, r, 0), part(b, 0, c), depth)
-            for c in range(columns & -4 * LANES, columns & -LANES, LANES):
+        for c in range(whole, columns, LANES):
+            for r in range(0, done, height):
                 narrow(part(out, r, c), part(a, r, 0), part(b, 0, c), depth)
-            for c in range(columns & -LANES, columns):
-                single(part(out, r, c), part(a, r, 0), part(b, 0, c), depth)
         lower(part(out, done, 0), part(a, done, 0), b, rows - done, columns, depth)
 
     return strips
 
 
-add_product = _weighted_strips(3, _weighted_strips(2, _weighted_strips(1, _no_rows)))
+add_product = _no_rows
+for _height in (1, 2, 3, 6) if LANES == 16 else (1, 2, 3):
+    add_product = _weighted_strips(_height, add_product)

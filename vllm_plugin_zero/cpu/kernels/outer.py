@@ -4,7 +4,8 @@ A dot product ends by folding a vector's lanes. Here each lane's share of the de
 summed in a pass of its own, and the passes are added in the order of that fold. So the
 results are those of `simd.dot_tile`, bit for bit.
 
-The right operand and the result are panels: float32 matrices with `PANEL` columns.
+The right operand and the result are panels: matrices with `PANEL` columns. The operands
+are floats, or both pairs of bfloat16, and the depth then counts pairs.
 """
 
 from functools import partial
@@ -17,7 +18,7 @@ from numba.extending import intrinsic
 
 from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.matrices import part
-from vllm_plugin_zero.cpu.kernels.pointers import F32, I64, Pointer, at, narrow
+from vllm_plugin_zero.cpu.kernels.pointers import F32, I32, I64, PAIR, Pointer, at, narrow
 from vllm_plugin_zero.cpu.kernels.vectors import (
     LANES,
     load_vector,
@@ -32,7 +33,7 @@ from vllm_plugin_zero.cpu.kernels.vectors import (
 TILE_ROWS, PANEL = LANES // 2, 3 * LANES
 # A product needs this many times its result's memory for unfinished sums.
 LEVELS = LANES.bit_length() - 1
-_UNROLLED = 4
+_UNROLLED, _LEAD = 4, 32  # Steps: in one turn of the loop, and prefetched ahead.
 _LINE = 16  # Floats in a line of the cache.
 # A fold by halves meets the lanes in bit-reversed order. The passes then merge as the
 # digits of a binary counter carry. These are the lane and merges of all but the last.
@@ -42,11 +43,33 @@ _PASSES = tuple(
 )
 
 
+def _transposed(builder: Any, rows: list[Any]) -> list[Any]:
+    """Two interleavings transpose each 4 x 4 square, and then those change places."""
+    low = [i & -4 | (i & 3) // 2 + i % 2 * LANES for i in range(LANES)]
+    for _ in range(2):
+        rows = [
+            shuffle(builder, rows[i], rows[i + 2], [lane + high for lane in low])
+            for i in range(LANES)
+            for high in (0, 2)
+            if not i & 2
+        ]
+    for side in (4, 8)[: LEVELS - 2]:
+        low = [i & ~side | LANES * bool(i & side) for i in range(LANES)]
+        rows = [
+            shuffle(
+                builder, rows[i & ~side], rows[i | side], [j + (i & side) for j in low]
+            )
+            for i in range(LANES)
+        ]
+    return rows
+
+
 @intrinsic
 def transpose(typer: Any, out: Any, source: Any, last: Any) -> Any:
     """Widen and transpose a square of `LANES` rows. A matrix is (pointer, row stride).
 
-    The source's row `last` stands in for those after it.
+    The source's row `last` stands in for those after it. Pairs stay pairs, or become
+    two rows of floats.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
@@ -58,13 +81,13 @@ def transpose(typer: Any, out: Any, source: Any, last: Any) -> Any:
             row = builder.select(builder.icmp_signed("<", row, args[2]), row, args[2])
             pointer = builder.gep(start, [builder.mul(row, stride)])
             vectors.append(load_vector(builder, pointer, source[0].dtype, LANES))
-        half = LANES // 2
-        low = [i // 2 + i % 2 * LANES for i in range(LANES)]
-        for _ in range(LEVELS):  # log2(lanes) perfect shuffles transpose a square.
+        vectors = _transposed(builder, vectors)
+        if source[0].dtype == PAIR != out[0].dtype:
+            words = ir.VectorType(I32, LANES)
             vectors = [
-                shuffle(builder, a, b, lanes)
-                for a, b in zip(vectors[:half], vectors[half:], strict=True)
-                for lanes in (low, [i + half for i in low])
+                half
+                for v in vectors
+                for half in (builder.shl(v, words(16)), builder.and_(v, words(-1 << 16)))
             ]
         for row, vector in enumerate(vectors):
             pointer = builder.gep(target, [builder.mul(I64(row), apart)])
@@ -84,82 +107,68 @@ def pack_panel(panel: Pointer, matrix: Any, rows: int, depth: int) -> None:
             transpose(into, (at(values, first * stride + k), stride), rows - 1 - first)
 
 
-def _outer_tile(resumes: bool, lead: int = 0) -> Any:
-    """Build `f(out, a, b, steps, earlier)`, which sets a tile to `a @ b`, or adds to it.
+@intrinsic
+def _pass_tile(typer: Any, out: Any, a: Any, b: Any, steps: Any, earlier: Any) -> Any:
+    """Set a tile to `a @ b`, and add the `earlier` tiles in turn.
 
-    `out` is (pointer, row stride), `a` also has a step stride, and `b` is a panel.
-    `earlier` is (pointer, stride, count), of float32 tiles that are then added in turn.
-    With `lead`, `a` is prefetched that many steps ahead.
+    `out` is (pointer, row stride), the steps of `a` are `LANES` apart, and `b` is a
+    panel. `earlier` is (pointer, stride, count).
     """
 
-    @intrinsic
-    def tile(typer: Any, out: Any, a: Any, b: Any, steps: Any, earlier: Any) -> Any:
-        def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            result, out_stride = cgutils.unpack_tuple(builder, args[0])
-            left, row_stride, step_stride = cgutils.unpack_tuple(builder, args[1])
-            sums, apart, merges = cgutils.unpack_tuple(builder, args[4])
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        result, out_stride = cgutils.unpack_tuple(builder, args[0])
+        sums, apart, merges = cgutils.unpack_tuple(builder, args[4])
 
-            def move(pointer: Any, index: Any, stride: Any) -> Any:
-                return builder.gep(pointer, [builder.mul(index, stride)])
+        def move(pointer: Any, index: Any, stride: Any) -> Any:
+            return builder.gep(pointer, [builder.mul(index, stride)])
 
-            def read(panel: Any, offset: int) -> Any:
-                pointer = builder.gep(panel, [I64(offset)])
-                return load_vector(builder, pointer, types.float32, LANES)
+        def read(panel: Any, offset: int, stored: Any = types.float32) -> Any:
+            return load_vector(builder, builder.gep(panel, [I64(offset)]), stored, LANES)
 
-            zeros = ir.VectorType(F32, LANES)(None)
-            totals = {
-                i: cgutils.alloca_once_value(
-                    builder, read(result, i) if resumes else zeros
-                )
-                for i in range(0, TILE_ROWS * PANEL, LANES)
-            }
+        zeros = ir.VectorType(F32, LANES)(None)
+        totals = {
+            i: cgutils.alloca_once_value(builder, zeros)
+            for i in range(0, TILE_ROWS * PANEL, LANES)
+        }
 
-            def step(index: Any) -> None:
-                factors = move(left, index, step_stride)
-                right = move(args[2], index, I64(PANEL))
-                columns = {c: read(right, c) for c in range(0, PANEL, LANES)}
-                for r in range(TILE_ROWS):
-                    factor = builder.load(move(factors, I64(r), row_stride))
-                    factor = splat(builder, factor, LANES)
-                    for c, column in columns.items():
-                        multiply_add(builder, factor, column, totals[r * PANEL + c])
+        def step(index: Any) -> None:
+            factors = move(args[1], index, I64(LANES))
+            right = move(args[2], index, I64(PANEL))
+            columns = {c: read(right, c, b.dtype) for c in range(0, PANEL, LANES)}
+            for r in range(TILE_ROWS):
+                factor = builder.load(builder.gep(factors, [I64(r)]))
+                factor = splat(builder, factor, LANES)
+                for c, column in columns.items():
+                    multiply_add(builder, factor, column, totals[r * PANEL + c])
 
-            loop = partial(cgutils.for_range_slice, builder)
-            whole = builder.and_(args[3], I64(-_UNROLLED))
-            with loop(I64(0), whole, I64(_UNROLLED)) as (first, _):
-                for i in range(_UNROLLED):
-                    if lead and i * LANES % _LINE == 0:
-                        ahead = builder.add(first, I64(i + lead))
-                        prefetch(builder, move(left, ahead, step_stride))
-                    step(builder.add(first, I64(i)))
-            with loop(whole, args[3], I64(1)) as (index, _):
-                step(index)
-            with cgutils.for_range(builder, merges) as level:
-                other = move(sums, level.index, apart)
-                for i, total in totals.items():
-                    builder.store(
-                        builder.fadd(read(other, i), builder.load(total)), total
-                    )
+        loop = partial(cgutils.for_range_slice, builder)
+        whole = builder.and_(args[3], I64(-_UNROLLED))
+        with loop(I64(0), whole, I64(_UNROLLED)) as (first, _):
+            for i in range(_UNROLLED):
+                if i * LANES % _LINE == 0:
+                    ahead = builder.add(first, I64(i + _LEAD))
+                    prefetch(builder, move(args[1], ahead, I64(LANES)))
+                step(builder.add(first, I64(i)))
+        with loop(whole, args[3], I64(1)) as (index, _):
+            step(index)
+        with cgutils.for_range(builder, merges) as level:
+            other = move(sums, level.index, apart)
             for i, total in totals.items():
-                row = move(result, I64(i // PANEL), out_stride)
-                values = narrow(builder, builder.load(total), out[0].dtype)
-                store_vector(builder, values, builder.gep(row, [I64(i % PANEL)]))
+                builder.store(builder.fadd(read(other, i), builder.load(total)), total)
+        for i, total in totals.items():
+            row = move(result, I64(i // PANEL), out_stride)
+            values = narrow(builder, builder.load(total), out[0].dtype)
+            store_vector(builder, values, builder.gep(row, [I64(i % PANEL)]))
 
-        return types.void(out, a, b, types.int64, earlier), emit
-
-    return tile
-
-
-_pass_tile, _resumed_tile = _outer_tile(False, lead=32), _outer_tile(True)
+    return types.void(out, a, b, types.int64, earlier), emit
 
 
 @inlined
 def _run_pass(out: Any, earlier: Any, a: Any, b: Any, lane: int, rows: int) -> None:
-    (values, lane_stride, band_stride, row_stride), (panel, steps) = a, b
+    (values, lane_stride), (panel, steps) = a, b
     left, right = at(values, lane * lane_stride), at(panel, lane * steps * PANEL)
     for row in range(0, rows, TILE_ROWS):
-        place = (row >> LEVELS) * band_stride + (row & LANES - 1) * row_stride
-        factors = at(left, place), row_stride, LANES
+        factors = at(left, (row & -LANES) * steps + (row & LANES - 1))
         sums = at(earlier[0], row * PANEL), earlier[1], earlier[2]
         _pass_tile(part(out, row, 0), factors, right, steps, sums)
 
@@ -170,19 +179,10 @@ def multiply_panel(
 ) -> None:
     """`out = a @ b.T`, where `pack_panel` made `panel` of `b`. Writes whole tiles.
 
-    `a` is a pointer and three strides: between lanes, between rows that are `LANES`
-    apart, and between neighbouring rows. A lane's steps are `LANES` apart.
+    `a` is (pointer, stride between lanes). A lane is [band of `LANES` rows, step, row].
     """
     b, level = (panel, depth // LANES), (rows + TILE_ROWS - 1 & -TILE_ROWS) * PANEL
     for lane, merges in _PASSES:
         into = at(sums, merges * level), PANEL
         _run_pass(into, (sums, level, merges), a, b, lane, rows)
     _run_pass(out, (sums, level, LEVELS), a, b, LANES - 1, rows)
-
-
-@inlined
-def add_weighted(out: Pointer, a: Any, panel: Pointer, rows: int, steps: int) -> None:
-    """`out += a.T @ panel`, summed in the order of `simd.weighted_tile`."""
-    for row in range(0, rows, TILE_ROWS):
-        factors = at(a[0], row), 1, a[1]
-        _resumed_tile((at(out, row * PANEL), PANEL), factors, panel, steps, (out, 0, 0))

@@ -16,6 +16,7 @@ Pointer: TypeAlias = Any
 
 BFLOAT16 = types.uint16
 FLOAT16 = types.int16
+PAIR = types.int32  # Of bfloat16.
 F32, I16, I32, I64 = ir.FloatType(), ir.IntType(16), ir.IntType(32), ir.IntType(64)
 
 
@@ -121,6 +122,14 @@ def pointer_to(typer: Any, address: Any, element: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(result))
 
     return result(types.int64, element), emit
+
+
+@intrinsic
+def typed_like(typer: Any, pointer: Any, other: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.bitcast(args[0], args[1].type)
+
+    return other(pointer, other), emit
 
 
 @intrinsic(prefer_literal=True)

@@ -132,7 +132,7 @@ def rms_norm(
         x = as_rows(x)
         layout = x.stride(0), 1, 0
     width = x.shape[-1]
-    _rms_norm[x.numel() // width, 8 * width](
+    _rms_norm[x.numel() // width, 32 * width](
         out, new_residual, x, *layout, residual, weight, width, float(epsilon), offset
     )
     return out, new_residual

@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
@@ -27,7 +27,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import (
     store,
 )
 from vllm_plugin_zero.cpu.kernels.vectors import (
-    FEATURES,
+    HAS_BFLOAT16_PAIRS,
     LANES,
     exponential,
     load_as,
@@ -35,24 +35,9 @@ from vllm_plugin_zero.cpu.kernels.vectors import (
     multiply_add,
     prefetch,
     shuffle,
+    splat,
     store_vector,
 )
-
-# Whether one instruction multiplies and adds two bfloat16 pairs in each lane.
-HAS_BFLOAT16_PAIRS = LANES == 16 and "avx512bf16" in FEATURES
-binding.initialize_native_asmparser()
-
-
-def _load_pairs(builder: Any, pointer: Any) -> Any:
-    return load_as(builder, pointer, ir.VectorType(I32, LANES))
-
-
-def _multiply_add_pairs(builder: Any, a: Any, b: Any, total: Any) -> None:
-    """In assembly, because llvmlite has no bfloat type for LLVM's intrinsic."""
-    sums = builder.load(total)
-    kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
-    added = builder.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, a, b], False)
-    builder.store(added, total)
 
 
 def _fold(builder: Any, vectors: list[Any], combine: Callable[..., Any]) -> list[Any]:
@@ -115,15 +100,14 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
                 def read(of_b: bool, index: int) -> Any:
                     pointer = _row(builder, right if of_b else left, index, k)
                     if vectors == 2:
-                        return _load_pairs(builder, pointer)
+                        return load_as(builder, pointer, ir.VectorType(I32, LANES))
                     return load_vector(
                         builder, pointer, (b if of_b else a)[0].dtype, LANES
                     )
 
-                add = _multiply_add_pairs if vectors == 2 else multiply_add
                 # The shorter side stays in registers while the longer passes by.
                 for r, c in sorted(sums, key=lambda pair: pair[width > height]):
-                    add(builder, read(False, r), read(True, c), sums[r, c])
+                    multiply_add(builder, read(False, r), read(True, c), sums[r, c])
 
             loop = partial(cgutils.for_range_slice, builder)
 
@@ -162,10 +146,10 @@ def dot_tile(height: int, width: int, reach: int, lead: int = 0) -> Any:
     return tile
 
 
-def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
+def weighted_tile(height: int, vectors: int) -> Any:
     """Build `f(out, weights, rows, count)`, which adds `weights @ rows` to a tile.
 
-    The tile has `height` rows of `vectors * lanes` floats; `rows` has `count` rows.
+    The tile has `height` rows of `vectors * LANES` floats; `rows` has `count` rows.
     """
 
     @intrinsic
@@ -173,28 +157,29 @@ def weighted_tile(height: int, vectors: int, lanes: int) -> Any:
         def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
             result, left, right = (cgutils.unpack_tuple(builder, m) for m in args[:3])
             places = {
-                (r, c): _row(builder, result, r, I64(c * lanes))
+                (r, c): _row(builder, result, r, I64(c * LANES))
                 for r in range(height)
                 for c in range(vectors)
             }
             sums = {
                 key: cgutils.alloca_once_value(
-                    builder, load_vector(builder, place, types.float32, lanes)
+                    builder, load_vector(builder, place, types.float32, LANES)
                 )
                 for key, place in places.items()
             }
             with cgutils.for_range(builder, args[3]) as loop:
-                factors = []
-                for r in range(height):
-                    pointer = _row(builder, left, r, loop.index)
-                    one = load_vector(builder, pointer, types.float32, 1)
-                    factors.append(shuffle(builder, one, one, [0] * lanes))
                 start = builder.gep(right[0], [builder.mul(loop.index, right[1])])
-                for c in range(vectors):
-                    pointer = builder.gep(start, [I64(c * lanes)])
-                    values = load_vector(builder, pointer, rows[0].dtype, lanes)
-                    for r in range(height):
-                        multiply_add(builder, factors[r], values, sums[r, c])
+
+                @cache
+                def read(of_rows: bool, index: int) -> Any:
+                    if of_rows:
+                        pointer = builder.gep(start, [I64(index * LANES)])
+                        return load_vector(builder, pointer, rows[0].dtype, LANES)
+                    weight = builder.load(_row(builder, left, index, loop.index))
+                    return splat(builder, weight, LANES)
+
+                for r, c in sorted(sums, key=lambda pair: pair[vectors > height]):
+                    multiply_add(builder, read(False, r), read(True, c), sums[r, c])
             for key, place in places.items():
                 store_vector(builder, builder.load(sums[key]), place)
 

@@ -12,7 +12,13 @@ from vllm_plugin_zero.cpu.kernels.outer import (
     pack_panel,
     transpose,
 )
-from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at, load
+from vllm_plugin_zero.cpu.kernels.pointers import (
+    Pointer,
+    address_of,
+    at,
+    load,
+    typed_like,
+)
 from vllm_plugin_zero.cpu.kernels.results import new_result
 from vllm_plugin_zero.cpu.kernels.simd import store_floats
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
@@ -62,14 +68,15 @@ def _multiply_panels(
     depth: int,
 ) -> None:
     """An item is `PANEL` columns of the output. `depth` is a multiple of `LANES`."""
-    panel = workspace(PANEL * (depth + (1 + LEVELS) * _BLOCK_ROWS), np.float32)
-    block, sums = at(panel, PANEL * depth), at(panel, PANEL * (depth + _BLOCK_ROWS))
+    block = workspace(PANEL * (depth + (1 + LEVELS) * _BLOCK_ROWS), np.float32)
+    sums = at(block, PANEL * _BLOCK_ROWS)
+    panel = typed_like(at(sums, PANEL * LEVELS * _BLOCK_ROWS), x)
     for left in range(start * PANEL, stop * PANEL, PANEL):
         width = min(PANEL, columns - left)
         pack_panel(panel, (at(weight, left * weight_stride), weight_stride), width, depth)
         for top in range(0, rows, _BLOCK_ROWS):
             height = min(_BLOCK_ROWS, rows - top)
-            bands = at(x, top // LANES * depth), lane_stride, depth, 1
+            bands = at(x, top // LANES * depth), lane_stride
             into = at(out, top * columns + left), columns
             if width == PANEL and height % TILE_ROWS == 0 and not address_of(bias):
                 multiply_panel(into, sums, bands, panel, height, depth)
@@ -86,11 +93,14 @@ def _multiply_panels(
 def multiply_tall(
     out: torch.Tensor, x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
 ) -> None:
+    """If `x` and `weight` are int32, they hold pairs of bfloat16."""
     (rows, depth), columns = x.shape, len(weight)
     chunks = max(rows // max(_CHUNK_VALUES // depth, _LEAST_CHUNK_ROWS), 1)
     height = -(-rows // (chunks * LANES)) * LANES
     apart = height // LANES * depth + _PADDING
-    bands = new_result((LANES, apart), torch.float32)
+    bands = new_result(
+        (LANES, apart), torch.float32 if x.is_floating_point() else x.dtype
+    )
     for top in range(0, rows, height):
         count = min(height, rows - top)
         source, into = (x, out) if chunks == 1 else (x[top:], out.view(rows, -1)[top:])

@@ -3,10 +3,10 @@
 import math
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 from numba.core import cgutils, codegen, config
 
-from vllm_plugin_zero.cpu.kernels.pointers import I32, shaped_like, widen
+from vllm_plugin_zero.cpu.kernels.pointers import I32, PAIR, shaped_like, widen
 
 FEATURES = {
     feature[1:]
@@ -15,6 +15,9 @@ FEATURES = {
 }
 # NEON has 32 registers of 4 floats, which LLVM pairs into as many of 8 as AVX2 has.
 LANES = 16 if "avx512f" in FEATURES else 8
+# Whether one instruction multiplies and adds two bfloat16 pairs in each lane.
+HAS_BFLOAT16_PAIRS = LANES == 16 and "avx512bf16" in FEATURES
+binding.initialize_native_asmparser()
 
 
 def call(builder: Any, name: str, result: ir.Type, *args: Any) -> Any:
@@ -29,9 +32,9 @@ def load_as(builder: Any, pointer: Any, kind: ir.Type) -> Any:
 
 
 def load_vector(builder: Any, pointer: Any, stored: Any, lanes: int) -> Any:
-    """As float32."""
+    """As float32, unless they are pairs."""
     raw = load_as(builder, pointer, ir.VectorType(pointer.type.pointee, lanes))
-    return widen(builder, raw, stored)
+    return raw if stored == PAIR else widen(builder, raw, stored)
 
 
 def store_vector(builder: Any, vector: Any, pointer: Any) -> None:
@@ -39,9 +42,18 @@ def store_vector(builder: Any, vector: Any, pointer: Any) -> None:
 
 
 def multiply_add(builder: Any, a: Any, b: Any, total: Any) -> None:
-    """Emit `*total += a * b`, fused where the processor can."""
-    name = f"fmuladd.v{a.type.count}f32"
-    builder.store(call(builder, name, a.type, a, b, builder.load(total)), total)
+    """Emit `*total += a * b`, fused where the processor can. Integers are pairs."""
+    name, sums = f"fmuladd.v{a.type.count}f32", builder.load(total)
+    if a.type.element == I32:
+        builder.store(_add_pairs(builder, sums, a, b), total)
+    else:
+        builder.store(call(builder, name, a.type, a, b, sums), total)
+
+
+def _add_pairs(builder: Any, sums: Any, a: Any, b: Any) -> Any:
+    """In assembly, because llvmlite has no bfloat type for LLVM's intrinsic."""
+    kind = ir.FunctionType(sums.type, [sums.type, a.type, b.type])
+    return builder.asm(kind, "vdpbf16ps $3, $2, $0", "=v,0,v,v", [sums, a, b], False)
 
 
 def shuffle(builder: Any, a: Any, b: Any, lanes: list[int]) -> Any:

@@ -31,7 +31,7 @@ from vllm_plugin_zero.cpu.kernels.quantized.layout import (
     pack,
     pad_to,
 )
-from vllm_plugin_zero.cpu.kernels.simd import add_up
+from vllm_plugin_zero.cpu.kernels.simd import add_up, store_floats
 from vllm_plugin_zero.cpu.kernels.vectors import (
     call,
     load_vector,
@@ -111,18 +111,19 @@ def _round_rows(
     zero: int,
     input_scales: Pointer,
 ) -> None:
-    values = scratch(BLOCK, np.float32)
+    # Three short loops overlap more blocks than one long one.
+    values = workspace(blocks * BLOCK, np.float32)
     for row in range(start, stop):
+        source, into = at(x, row * stride), at(records, row * blocks * RECORD_WORDS)
+        if address_of(input_scales):
+            for i in range(blocks * BLOCK):
+                values[i] = load(source, i) * input_scales[i]
+            for i in range(0, blocks * BLOCK, BLOCK):
+                rotate(at(values, i), at(values, i))
+        else:
+            store_floats(values, source, blocks * BLOCK)
         for block in range(blocks):
-            record = at(records, (row * blocks + block) * RECORD_WORDS)
-            source = at(x, row * stride + block * BLOCK)
-            if address_of(input_scales):
-                for i in range(BLOCK):
-                    values[i] = load(source, i) * input_scales[block * BLOCK + i]
-                rotate(values, values)
-                _write_record(record, values, zero)
-            else:
-                _write_record(record, source, zero)
+            _write_record(at(into, block * RECORD_WORDS), at(values, block * BLOCK), zero)
 
 
 def round_activations(x: torch.Tensor, weight: Packed) -> torch.Tensor:
@@ -136,7 +137,7 @@ def round_activations(x: torch.Tensor, weight: Packed) -> torch.Tensor:
     x = pad_to(as_rows(x), BLOCK)
     records = torch.empty(len(x), weight.blocks, RECORD_WORDS, dtype=torch.int32)
     zero = 1 << weight.bits - 1 if weight.zeros is None else 1
-    _round_rows[len(x), 8 * weight.depth](
+    _round_rows[len(x), 32 * weight.depth](
         records, x, x.stride(0), weight.blocks, zero, weight.input_scales
     )
     return records
