@@ -16,10 +16,19 @@ PROMPT_LEN, SHORTEST, LONGEST = 32, 8, 56
 
 
 def serve_arrivals(
-    llm: Any, rate: float, count: int, seed: int, sampling: dict[str, Any]
+    llm: Any,
+    rate: float,
+    count: int,
+    seed: int,
+    sampling: dict[str, Any],
+    adapter: str | None,
 ) -> dict[str, Any]:
-    """For `EngineProcess.call`. The same seed gives the same traffic."""
+    """For `EngineProcess.call`. The same seed gives the same traffic.
+
+    Every other request uses the `adapter` in that folder.
+    """
     from vllm import SamplingParams
+    from vllm.lora.request import LoRARequest
     from vllm.sampling_params import RequestOutputKind
 
     gc.freeze()  # As `vllm serve` does.
@@ -36,7 +45,9 @@ def serve_arrivals(
                 output_kind=RequestOutputKind.DELTA,
             )
             prompt = {"type": "token", "prompt_token_ids": [length] * PROMPT_LEN}
-            engine.add_request(str(coming.popleft()[0]), prompt, params)
+            index = coming.popleft()[0]
+            lora = LoRARequest("adapter", 1, adapter) if adapter and index % 2 else None
+            engine.add_request(str(index), prompt, params, lora_request=lora)
         if engine.engine_core.outputs_queue.empty():  # `step` would block.
             time.sleep(2e-4)
             continue
@@ -60,12 +71,13 @@ def compare(
     count: int,
     turns: int,
     sampling: dict[str, Any],
+    adapter: str | None = None,
 ) -> dict[str, dict[str, float]]:
     """Each engine's figures over `turns` short spells."""
 
     def spell(engine: EngineProcess, turn: int) -> dict[str, Any]:
         size = count // turns if turn else min(count, 10)
-        return engine.call(serve_arrivals, rate, size, turn, sampling)
+        return engine.call(serve_arrivals, rate, size, turn, sampling, adapter)
 
     runs = take_turns({e.mode.name: partial(spell, e) for e in engines}, turns)
     return {name: pooled(spells) for name, spells in runs.items()}

@@ -11,6 +11,7 @@ from vllm_plugin_zero.config import ZeroConfig
 
 SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 HOST_BOUND_VOCAB = 512
 
 

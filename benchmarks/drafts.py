@@ -22,6 +22,9 @@ from vllm_plugin_zero.cli.harness import (
 )
 
 ON = {"VLLM_ZERO_OVERHEAD": "1"}
+# vLLM's `draft_lm_head_quantization`, each with its share of the head's bytes. The model
+# charges these nothing else.
+RIVALS = {"fp8": 8 / 16, "nvfp4": 4.5 / 16}
 
 
 def _tokens_in_a_round(llm: Any) -> dict[str, float]:
@@ -103,9 +106,10 @@ def large_vocabulary(args: Namespace) -> None:
     common.verdict("against plain bursts", speedup, at_least=1.5)
 
 
-def _device_seconds(engine: EngineProcess) -> float:
+def _device_seconds(engine: EngineProcess, head_share: float = 1) -> float:
     """Of the second run, since the first warms up."""
-    _, run = (engine.call(loads.offer, loads.Traffic(None, 4), 1, n) for n in range(2))
+    traffic = loads.Traffic(None, 4)
+    _, run = (engine.call(loads.offer, traffic, 1, n, head_share) for n in range(2))
     return run["seconds"] * (1 - run["idle"])
 
 
@@ -116,8 +120,12 @@ def on_the_model(args: Namespace) -> None:
         off, _, on = off_and_on(kwargs)
         with closing(EngineProcess(off)) as stock, closing(EngineProcess(on)) as ours:
             _ = stock.facts, ours.facts
-            ratio = _device_seconds(stock) / _device_seconds(ours)
-        common.verdict(f"{name}, against stock's step", ratio, at_least=wanted)
+            seconds = _device_seconds(ours)
+            ratio = _device_seconds(stock) / seconds
+            common.verdict(f"{name}, against stock's step", ratio, at_least=wanted)
+            for rival, share in RIVALS.items():
+                ratio = _device_seconds(stock, share) / seconds
+                common.verdict(f"{name}, against its {rival} head", ratio, at_least=1)
 
 
 if __name__ == "__main__":

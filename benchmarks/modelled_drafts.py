@@ -25,7 +25,6 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
 _BATCH_SIZES = 1, 8, 32, 64, 128, 1024
 _REQUEST_ROUNDS = 30_000
-_LAUNCHES_IN_A_LAYER = 10
 # The search for drafts, for each 1,024 tokens of the longest text.
 _SEARCH_SECONDS = 1e-6
 # A batch's KV must fit beside the weights, so a large one has shorter contexts.
@@ -51,13 +50,7 @@ class Shape(NamedTuple):
         # Tokens are taken to choose their experts independently, and padding none.
         read = (1 - (1 - self.share) ** live_tokens) / self.share
         mlps = 3 * self.hidden_size * self.intermediate_size * self.num_hidden_layers
-        launches = _LAUNCHES_IN_A_LAYER * self.num_hidden_layers
-        return (
-            costs.forward_seconds(load, rates)
-            + costs.head_seconds(load.tokens, rates)
-            + (read - 1) * 2 * mlps / rates.bytes_per_second
-            + launches * rates.launch_seconds
-        )
+        return costs.pass_seconds(load) + (read - 1) * 2 * mlps / rates.bytes_per_second
 
 
 SHAPES = {

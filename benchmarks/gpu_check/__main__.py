@@ -40,10 +40,11 @@ TESTS = {
 }
 DEFAULT = [
     "tokens",
+    "widths",
+    "first-token",
     FIRST,
     "clients",
     f"{FIRST}+eagle3",
-    "first-token",
     "profile",
     "draft-head",
     "tests",

@@ -65,7 +65,11 @@ class Engines:
         }
         if self.tiny:
             kwargs["max_num_batched_tokens"] = 64
-        if drafter:
+        if mode == "on, every width":
+            kwargs["scheduler_cls"] = "benchmarks.gpu_check.probe.EveryWidth"
+        if drafter == "lora":
+            kwargs["enable_lora"] = True
+        elif drafter:
             folder = self.folder / model
             kwargs["speculative_config"] = save_drafter(drafter, config, folder)
         if self.gpu:
@@ -73,7 +77,8 @@ class Engines:
             while share + sum(self._share(name) for name, _ in self._running) > 0.95:
                 self._running.pop(next(iter(self._running))).close()
         switch = {"VLLM_ZERO_OVERHEAD": str(int(mode.startswith("on")))}
-        if mode == "on" and not drafter:  # The mode that is timed, with random weights.
+        # The mode that is timed, with random weights.
+        if mode == "on" and "speculative_config" not in kwargs:
             switch |= PLAIN_BURSTS
         switch["VLLM_BATCH_INVARIANT"] = str(int(mode.endswith("invariant")))
         options = DEEP_QUEUE if mode == "deep queue" else {}

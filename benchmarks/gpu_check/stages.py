@@ -1,20 +1,24 @@
 """The measuring stages. Each returns its part of the JSON, with a summary."""
 
+import math
+from collections import defaultdict
 from collections.abc import Callable
 from copy import copy
 from dataclasses import replace
 from functools import partial
 from itertools import product
+from statistics import median
 from typing import Any
 
 from benchmarks import arrivals, busy, common
+from benchmarks.costs import Costs, Load
 from benchmarks.gpu_check.engines import Engines
-from benchmarks.gpu_check.models import DEFAULT_SAMPLING, SHAPES
-from benchmarks.gpu_check.summary import summarise
+from benchmarks.gpu_check.models import DEFAULT_SAMPLING, SHAPES, save_adapter
+from benchmarks.gpu_check.summary import model_error, summarise
 from vllm_plugin_zero.cli.engine_process import Workload
 from vllm_plugin_zero.cli.harness import Comparison, random_workload
 
-FIRST = "Qwen3-0.6B"
+FIRST, LARGE = "Qwen3-0.6B", "Llama-3.1-8B"
 Outcome = dict[str, Any]
 _TOKEN_CHECKS: dict[str, dict[str, Any]] = {
     "greedy": {"temperature": 0, "top_k": 0, "top_p": 1},
@@ -93,17 +97,50 @@ def decode(model: str, engines: Engines) -> Outcome:
             control.mode = replace(control.mode, name="control")
         comparison.take_turns(group, workloads, repeats=1 if engines.tiny else 3)
     document = comparison.document(stage=model)
-    return document | {"summary": list(summarise(model, document))}
+    modelled = {}
+    for work in workloads if "+" not in model else ():
+        context = sum(len(prompt) + work.output_len / 2 for prompt in work.prompts)
+        load = Load(len(work.prompts), context, context, 2 * len(work.prompts))
+        modelled[work.name] = 1e3 * Costs.of(engines.config(model)).pass_seconds(load)
+    return document | {"summary": list(summarise(model, document, modelled))}
+
+
+def widths(engines: Engines) -> Outcome:
+    """What a round costs with each number of default drafts."""
+    engine, config = engines.get(LARGE, "on, every width"), engines.config(LARGE)
+    batches, prompt, answer = ([1, 4], 8, 48) if engines.tiny else ([1, 8, 32], 1024, 256)
+    engine.call(common.rpc, "watch_rounds")
+    for batch in batches:
+        engine.run(random_workload(batch, prompt, answer, config.vocab_size))
+    times = defaultdict(list)
+    for batch, drafts, seconds in engine.call(common.rpc, "round_seconds"):
+        if batch in batches:
+            times[batch, drafts].append(1e3 * seconds)
+    rows, lines = [], []
+    for batch, drafts in sorted(times):
+        ms, context = median(times[batch, drafts]), batch * (prompt + answer / 2)
+        load = Load(batch * (drafts + 1), context, context * (drafts + 1))
+        modelled = 1e3 * Costs.of(config).pass_seconds(load)
+        rows.append({"batch": batch, "drafts": drafts, "ms": ms, "modelled_ms": modelled})
+        plain = median(times.get((batch, 0), [math.nan]))
+        lines.append(
+            f"batch {batch}, {drafts} drafts: {ms:.3f} ms, {ms / plain:.2f}x that "
+            f"without; {model_error(modelled, ms)}"
+        )
+    sound = any(row["drafts"] for row in rows)
+    return {"widths": rows, "summary": lines} | ({} if sound else {"status": "failed"})
 
 
 def first_token(engines: Engines) -> Outcome:
-    pair = [engines.get(FIRST, mode) for mode in ("off", "on")]
-    sampling = DEFAULT_SAMPLING[engines.config(FIRST).model_type]
+    config, figures = engines.config(FIRST), {}
+    sampling = DEFAULT_SAMPLING[config.model_type]
     loads = {2: 4} if engines.tiny else {40: 200, 150: 600}
-    figures = {
-        f"{rate} requests/s": arrivals.compare(pair, rate, count, 2, sampling)
-        for rate, count in loads.items()
-    }
+    for lora in ("", "+lora"):
+        pair = [engines.get(FIRST + lora, mode) for mode in ("off", "on")]
+        adapter = save_adapter(config, engines.folder / "adapter") if lora else None
+        for rate, count in loads.items():
+            name = f"{rate} requests/s{' with LoRA' * bool(lora)}"
+            figures[name] = arrivals.compare(pair, rate, count, 2, sampling, adapter)
     lines = [
         f"{load}, {mode}: median {ttft['median_ms']:.1f} ms, p99 {ttft['p99_ms']:.1f} ms"
         for load, modes in figures.items()
@@ -143,6 +180,7 @@ def profile(engines: Engines) -> Outcome:
 STAGES: dict[str, Callable[[Engines], Outcome]] = {
     "tokens": tokens,
     "invariant": invariant,
+    "widths": widths,
     "first-token": first_token,
     "clients": clients,
     "profile": profile,

@@ -1,10 +1,16 @@
 """Puts a stage's results beside what is wanted of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 
-def summarise(stage: str, document: dict[str, Any]) -> Iterator[str]:
+def model_error(modelled: float, measured: float) -> str:
+    return f"the model of an H100 is off by {modelled / measured - 1:+.0%}"
+
+
+def summarise(
+    stage: str, document: dict[str, Any], modelled_ms: Mapping[str, float]
+) -> Iterator[str]:
     rows = {(row["workload"], row["mode"]): row for row in document["results"]}
     for workload in dict.fromkeys(workload for workload, _ in rows):
         on, control = rows[workload, "on"], rows[workload, "control"]
@@ -21,6 +27,8 @@ def summarise(stage: str, document: dict[str, Any]) -> Iterator[str]:
         if counters.get("bursts"):
             waited = counters["idle_microseconds"]
             idle = f"idle {waited / (waited + counters['busy_microseconds']):.1%}"
+        if workload in modelled_ms:
+            idle += f"; {model_error(modelled_ms[workload], on['ms_per_token'])}"
         yield (
             f"{workload:<10} {stock['mode']:>10} {stock['ms_per_token']:7.3f} ms, "
             f"on {on['ms_per_token']:7.3f} ms: {ratio:5.2f}x "

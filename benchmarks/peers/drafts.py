@@ -28,7 +28,7 @@ from vllm_plugin_zero.cpu.kernels.team import thread_count
 PROGRAMS = PEERS / "llama-server/env/bin"
 # Each model, with its prompts of each kind and the most tokens in an answer.
 MODELS = {
-    "granite": ("ibm-granite/granite-4.0-350m", 2, 96),
+    "granite": (common.GRANITE, 2, 96),
     "large": (common.LARGE, 1, 64),
     "small": (common.SMALL, 1, 16),  # To try the script out.
 }

@@ -24,7 +24,7 @@ class Vllm:
     def __init__(self, model: str, **options: Any) -> None:
         from vllm import LLM
 
-        self.llm = LLM(model, dtype="bfloat16", **options)
+        self.llm = LLM(model, **{"dtype": "bfloat16"} | options)
         self.uncached = 0  # The most tokens of a prompt that the last call computed.
 
     def forget(self) -> None:

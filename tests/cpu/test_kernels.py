@@ -7,15 +7,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from vllm_plugin_zero.cpu.kernels import attention, pointwise
+from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend, write_cache
-from vllm_plugin_zero.cpu.kernels.compiler import inlined
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.linear import linear
 from vllm_plugin_zero.cpu.kernels.pointers import load
-from vllm_plugin_zero.cpu.kernels.simd import HAS_BFLOAT16_PAIRS, exp
+from vllm_plugin_zero.cpu.kernels.simd import exp
 from vllm_plugin_zero.cpu.kernels.tall import multiply_tall
-from vllm_plugin_zero.cpu.kernels.team import team
+from vllm_plugin_zero.cpu.kernels.vectors import HAS_BFLOAT16_PAIRS
 
 pytestmark = pytest.mark.parametrize(
     "dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str
@@ -28,10 +27,10 @@ def random(dtype):
     return lambda *shape: torch.randn(shape, generator=generator).to(dtype)
 
 
-def assert_rounded(actual, exact):
+def assert_rounded(actual, exact, atol=1e-4):
     """`actual` is the float64 result, but for float32 sums and one last rounding."""
     rtol = max(torch.finfo(actual.dtype).eps, 1e-5)
-    torch.testing.assert_close(actual.double(), exact, rtol=rtol, atol=1e-4)
+    torch.testing.assert_close(actual.double(), exact, rtol=rtol, atol=atol)
 
 
 @pytest.mark.parametrize(
@@ -72,13 +71,22 @@ def test_tall_products_equal_the_others_bit_for_bit(random, rows, columns, depth
         assert torch.equal(out, torch.cat(others).to(x.dtype))
 
 
-def test_many_rows_take_the_tall_kernel(random):
-    x, weight = random(70, 32), random(99, 32)
+@pytest.mark.parametrize(("rows", "depth"), [(70, 32), (530, 224)])
+@patch("vllm_plugin_zero.cpu.kernels.tall._CHUNK_VALUES", 1)
+def test_many_rows_take_the_tall_kernel(random, rows, depth):
+    x, weight, bias = random(rows, depth), random(99, depth), random(99)
     with patch("vllm_plugin_zero.cpu.kernels.linear.multiply_tall") as tall:
         tall.side_effect = multiply_tall
-        assert torch.equal(linear(x, weight)[:3], linear(x[:3], weight))
+        few = torch.cat([linear(few, weight, bias) for few in x.split(7)])
+        assert torch.equal(linear(x, weight, bias), few)
     as_pairs = HAS_BFLOAT16_PAIRS and x.dtype == torch.bfloat16
-    assert tall.call_count == (not as_pairs)
+    [call] = tall.call_args_list
+    assert (call.args[1].dtype == torch.int32) == as_pairs
+
+
+def test_rows_that_start_between_two_words(random):
+    x, weight = random(70, 35)[:, 1:33], random(99, 35)[:, 3:]
+    assert torch.equal(linear(x, weight), linear(x.clone(), weight.clone()))
 
 
 def test_few_rows_fill_every_column_however_the_work_is_divided(random):
@@ -183,7 +191,9 @@ def test_paged_attention(random, dtype, heads, kv_heads, size, window, cap):
     attend(
         out, queries, cache, table, starts, torch.tensor(lengths).int(), 0.3, window, cap
     )
-    assert_rounded(out, exact)
+    # As pairs, the weights of the values are rounded to bfloat16.
+    as_pairs = HAS_BFLOAT16_PAIRS and dtype == torch.bfloat16
+    assert_rounded(out, exact, atol=2**-7 if as_pairs else 1e-4)
 
 
 def attend_in_chunks(queries, cache, ends, **options):
@@ -202,6 +212,7 @@ def attend_in_chunks(queries, cache, ends, **options):
         (8, 16, {"window": 130, "soft_cap": 2.0}),
         (14, 32, {"window": 3, "sinks": torch.linspace(-3, 3, 14)}),
         (6, 19, {"window": 130}),
+        (2, 64, {"window": 131}),
     ],
 )
 def test_attention_is_the_same_in_prefill_and_decode(random, heads, size, options):
@@ -211,19 +222,11 @@ def test_attention_is_the_same_in_prefill_and_decode(random, heads, size, option
         assert torch.equal(attend_in_chunks(queries, cache, ends, **options), decoded)
 
 
-@inlined
-def _no_attention(work, pages, count, shape, cap):
-    pass
-
-
-def test_a_prompt_is_attended_in_panels(random, dtype):
-    if dtype != torch.bfloat16:
-        pytest.skip("each dtype compiles the kernel again")
-    cache, queries = random(12, 1, 16, 2 * 32), random(192, 3, 32)
-    expected = attend_in_chunks(queries, cache, range(1, 193))
-    without_rows = {
-        "_attend_rows": _no_attention,
-        "_attend": kernel(attention._attend.function),
-    }
-    with patch.multiple(attention, **without_rows), patch.object(team(), "size", 1):
-        assert torch.equal(attend_in_chunks(queries, cache, [192]), expected)
+@pytest.mark.parametrize("block_size", [1, 5, 40])
+def test_attention_with_blocks_of_any_size(random, dtype, block_size):
+    entries, queries = random(200, 2, 2 * 32), random(200, 6, 32)
+    cache = entries.view(-1, block_size, 2, 64).transpose(1, 2).contiguous()
+    decoded = attend_in_chunks(queries, cache, range(1, 201), window=71)
+    assert torch.equal(attend_in_chunks(queries, cache, [9, 200], window=71), decoded)
+    whole = attend_in_chunks(queries, entries.transpose(0, 1)[None], [200], window=71)
+    torch.testing.assert_close(decoded, whole, atol=2**-7, rtol=2**-7)

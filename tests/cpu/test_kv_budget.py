@@ -9,6 +9,7 @@ import pytest
 from vllm import EngineArgs
 from vllm.utils.cpu_resource_utils import get_cgroup_memory_limit
 
+from tests.cpu.test_sleep import resident
 from tests.engines import Engine, greedy
 from tests.heads import SET_UPS
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes
@@ -79,3 +80,9 @@ def test_the_default_holds_a_hybrid_models_states_for_all_drafts(tmp_path):
     with Engine(target, speculative_config=drafter, **limits) as engine:
         [answer] = engine.generate([[5] * 100], greedy(28))
         assert len(answer.tokens) == 28 and engine.stats["proposed"] > 0
+
+
+def test_the_cache_takes_memory_only_as_it_fills(llama):
+    with Engine(llama, on=False, kv_cache_memory_bytes=1 << 29) as engine:
+        engine.generate([[5, 6, 7]], greedy(4))
+        assert 0 < resident(engine.runner.kv_caches) < 32 * MIB

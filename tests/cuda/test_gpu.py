@@ -3,6 +3,7 @@
 import random
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 from vllm.config import CompilationMode
@@ -99,6 +100,39 @@ def test_a_round_is_two_graph_launches_and_a_burst_never_synchronises(engine):
     with patch.object(executor, "launch", strict_launch):
         engine.generate(PROMPTS, greedy(20, temperature=0.8, top_k=9, top_p=0.9))
     assert sum(launches) / 2 == engine.stats["rounds"] == 19
+
+
+@pytest.mark.mock_gpu
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"temperature": 0.7},
+        {"temperature": 0.6, "top_k": 20, "top_p": 0.95},
+        {"temperature": 0.7, "top_p": 0.8, "repetition_penalty": 1.05},
+        {"temperature": 1, "logprobs": 1},
+        {"temperature": 0.6, "top_p": 0.9, "logprobs": 5},
+    ],
+    ids=str,
+)
+def test_a_step_of_one_round_launches_no_more_than_a_stock_step(engine, options):
+    from tests.mock_gpu.native import state
+
+    def work(tokens):
+        before = np.array([state.launches, state.bytes_to_host])
+        engine.generate(PROMPTS[:2], greedy(tokens, **options))
+        engine.drain()
+        return np.array([state.launches, state.bytes_to_host]) - before
+
+    with engine.stock_steps():
+        work(2)
+        stock = (work(8) - work(4)) / 4
+    with engine.bursts_of(1):
+        ours = (work(8) - work(4)) / 4
+    print("WORK", options, stock, ours)
+    assert engine.stats["bursts"] == engine.stats["rounds"] == 3
+    assert 0 < ours[0] <= stock[0]
+    assert ours[1] <= 1024  # The results of two requests, and one token's logprobs each.
 
 
 def test_all_steps_follow_weights_that_move(engine, zero_log):

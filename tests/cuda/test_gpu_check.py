@@ -36,8 +36,8 @@ def test_the_baseline_is_the_faster_stock_mode():
         ],
         "modes": {"deep queue": facts, "on": facts | {"device_bytes": 3e8}},
     }
-    speed, cost = summarise("Qwen3-0.6B", document)
+    speed, cost = summarise("Qwen3-0.6B", document, {"batch 64": 1.5})
     assert "deep queue" in speed
     assert "1.20x (MISSED 1.5)" in speed
-    assert "idle 1.0%" in speed
+    assert "idle 1.0%; the model of an H100 is off by -25%" in speed
     assert cost == "card: +300 MB, +0.0 s of start-up"

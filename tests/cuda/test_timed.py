@@ -25,6 +25,7 @@ def test_regenerating_with_drafts_by_batch_size_and_then_a_load(tmp_path):
     assert results["stats"]["rounds"] > results["stats"]["bursts"] > 0
     assert results["run"]["tokens"] >= 12 * 32
     assert 0 < results["run"]["idle"] < 1
+    assert results["full_queue_seconds"] >= 0.5
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,13 @@ import sys
 import time
 from pathlib import Path
 
+import torch
 from vllm import LLM, SamplingParams
 
 from benchmarks import common, loads, modelled
 from benchmarks.gpu_check.models import save_config, save_drafter
 from tests.cuda.engines import UNCOMPILED
+from tests.mock_gpu.charges import spend
 
 
 def regenerate(front):
@@ -23,6 +25,17 @@ def regenerate(front):
         while time.perf_counter() < until and front.has_unfinished_requests():
             front.step()
     front.abort_request([str(turn)])
+
+
+def seconds_to_launch(count):
+    """Behind a device that is busy for half a second."""
+    x = torch.zeros(1, device="cuda")
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    spend(0.5)
+    for _ in range(count):
+        x.add_(1)
+    return time.perf_counter() - start
 
 
 if __name__ == "__main__":
@@ -43,6 +56,8 @@ if __name__ == "__main__":
     )
     common.rpc(llm, "start_charging", 1)
     regenerate(llm.llm_engine)
-    run = loads.offer(llm, loads.Traffic(rate=20, requests=12), slowdown=1, seed=0)
+    traffic = loads.Traffic(rate=20, requests=12, prefills_synchronise=True)
+    run = loads.offer(llm, traffic, slowdown=1, seed=0)
     results = {"run": run, "stats": common.rpc(llm, "zero_stats")}
+    results["full_queue_seconds"] = seconds_to_launch(1100)
     (folder / "results.json").write_text(json.dumps(results))

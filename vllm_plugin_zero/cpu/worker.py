@@ -25,7 +25,7 @@ from vllm_plugin_zero.cpu.device import CpuDevice
 from vllm_plugin_zero.cpu.kernels.compiler import showing_progress
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes, request_bytes
-from vllm_plugin_zero.cpu.patches import triton_interpreter
+from vllm_plugin_zero.cpu.patches import kv_memory, triton_interpreter
 from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
@@ -38,6 +38,7 @@ from vllm_plugin_zero.worker.worker import ZeroWorker
 
 def install_patches() -> None:
     triton_interpreter.apply()
+    kv_memory.apply()
     stand_ins.install()
     layers.install()
 

@@ -27,3 +27,4 @@ DERIVED_FIELDS = {
     "_stop_token_ids_set": "stop_token_ids",
     "_watermarking_skipped": "watermarking",
 }
+ALLOCATE_KV_BUFFER = "_allocate_kv_cache_buffer"

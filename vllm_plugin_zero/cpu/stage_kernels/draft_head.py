@@ -10,6 +10,8 @@ from vllm_plugin_zero.cpu.kernels.quantized.linear import packed_linear
 from vllm_plugin_zero.cpu.kernels.quantized.rounding import input_sizes, quantize
 from vllm_plugin_zero.cpu.kernels.vectors import LANES
 
+# With more rows than this, arithmetic sets the pace and fewer bits gain nothing.
+MOST_ROWS = 64
 _SHORTLIST = 16
 _ROWS_AT_ONCE = 2048  # Bounds the memory that a repack takes.
 

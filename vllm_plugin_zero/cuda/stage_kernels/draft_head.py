@@ -9,6 +9,8 @@ from vllm.model_executor.layers.quantization.utils import marlin_utils as marlin
 from vllm.scalar_type import scalar_types
 from vllm.utils.math_utils import round_up
 
+# At twice as many, Marlin's arithmetic and the rescoring cost what fewer bits save.
+MOST_ROWS = 32
 _CODE, _GROUP = scalar_types.uint4b8, 64
 _TILE_TOKENS, _TILE_INPUTS = 64, 16
 # The head is packed in this many pieces, so that the scratch is a 16th of the codes.

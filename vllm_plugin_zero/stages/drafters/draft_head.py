@@ -20,8 +20,6 @@ from vllm_plugin_zero.log import logger
 
 # A head with a smaller share of the drafter's weights is not worth a copy.
 _LEAST_SHARE = 1 / 6
-# With more rows than this, arithmetic sets the pace and fewer bits gain nothing.
-MOST_ROWS = 64
 # Relative to the logits' size. Four bits are off by about 0.1, a wrong kernel by over 1.
 _MOST_ERROR = 0.5
 
@@ -119,7 +117,7 @@ class DraftHead:
         x: torch.Tensor,
         bias: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        if len(x) > MOST_ROWS or x.dim() != 2 or bias is not None:
+        if len(x) > self._kernels.MOST_ROWS or x.dim() != 2 or bias is not None:
             return original(layer, x, bias)
         return self._kernels.head_logits(x.contiguous(), self._packed, self._weight)
 
