@@ -43,7 +43,7 @@ CENSUS = "Qwen3ForCausalLM", "Llama4ForCausalLM", "OrionForCausalLM", "Qwen3ForC
 def on_an_h100(tmp_path_factory):
     """By name: a command's exit status, and what it printed."""
     folder, commands = tmp_path_factory.mktemp("models"), {}
-    for name, (model, drafter, _) in modelled.SET_UPS.items():
+    for name, (model, _, drafter, _) in modelled.SET_UPS.items():
         config = save_config(model, folder / model, tiny=False)
         commands[name] = [str(folder / model), "--skip-tokenizer-init"]
         if drafter:
