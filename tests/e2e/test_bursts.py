@@ -187,13 +187,15 @@ def test_modes(llama, stock, options, recorded, helper):
     before = set(threading.enumerate())
     with Engine(llama, **options) as zero:
         assert_same_and_bursting(zero, stock, PROMPTS, params)
-        forwards = []
+        recordings = zero.runner.executor.recordings.by_shape
+        forwards, known = [], len(recordings)
         zero.runner.model.register_forward_hook(lambda *args: forwards.append(1))
         assert_same_and_bursting(zero, stock, PROMPTS, params)
         python_steps = zero.stats["stock_steps"] + (
             0 if recorded else zero.stats["rounds"]
         )
-        assert len(forwards) <= python_steps
+        # The clock chooses the drafts, so the second run may need a new recording.
+        assert len(forwards) <= python_steps + len(recordings) - known
         assert recorded or len(forwards) == python_steps
         started = set(threading.enumerate()) - before
         helpers = [t for t in started if t.name.startswith("zero-helper")]
