@@ -5,7 +5,6 @@ as its n-th token, where n is the first id of its prompt. Drafts are accepted in
 `CYCLES`. A structured request repeats its prompt, which must obey its grammar.
 """
 
-from collections import deque
 from functools import cache, partialmethod
 from importlib import import_module
 from itertools import islice
@@ -47,7 +46,6 @@ CYCLES = {
 left, last, places = np.zeros((3, len(Meter.lengths)), int)
 # By the slot of a structured request: the tokens that it has yet to repeat.
 scripts = {}
-bursts = deque()
 
 
 @cache
@@ -147,7 +145,7 @@ def launch(executor, original, request_ids, rounds, drafts, choice):
     queries = [executor.queries[name].query for name in request_ids]
     slots = np.array([query.row for query in queries])
     _, counts, live, _ = outcome = advance(slots, rounds, drafts)
-    bursts.append((drafts, *outcome, recite(slots, counts)))
+    scripted = drafts, *outcome, recite(slots, counts)
     if Meter.target:
         context = live.sum(1) @ (Meter.lengths[slots] + counts / 2)
         options = frozenset().union(*(query.options for query in queries))
@@ -155,12 +153,14 @@ def launch(executor, original, request_ids, rounds, drafts, choice):
         truncates = "truncation" in options
         Meter.rounds = charges.price_burst(context, live.sum(), rounds, shape, truncates)
     Meter.lengths[slots] += counts
-    return original(executor, request_ids, rounds, drafts, choice)
+    burst = original(executor, request_ids, rounds, drafts, choice)
+    burst.scripted = scripted  # Bursts may be unpacked in any order.
+    return burst
 
 
 def collect(executor, original, wait, run, *args):
     timing = wait()  # For the copy, which would overwrite what follows.
-    drafts, (matches, accepted), counts, live, final, recited = bursts.popleft()
+    drafts, (matches, accepted), counts, live, final, recited = run.slot.burst.scripted
     results = run.slot.results.numpy()[: len(counts)]
     log_column = executor.round.workspace.results.log_column
     results[:] = 0
@@ -182,7 +182,11 @@ def before_scoring(stage, original):
     ):
         request = matcher.request
         last = min(request.num_output_tokens, request.num_prompt_tokens - 1)
-        report[0], report[RECENT] = request.num_tokens + 1, request.prompt_token_ids[last]
+        # The drafts that follow repeat that token.
+        report[0], report[RECENT:] = (
+            request.num_tokens + 1,
+            request.prompt_token_ids[last],
+        )
 
 
 def prepare_adapters(meta, adapter_of_token):
