@@ -20,8 +20,8 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 _SHRINK = {False: 0.985, True: 0.97}
 # Idle time of up to this share of a round is no reason to add one.
 _TOLERATED = 1 / 8
-# The share of its length that a stock step fills with whole rounds, unless requests queue.
-# Turns vary, and any excess delays a first token.
+# Unless requests queue, a step with a stock step fills only this share of its length:
+# turns vary, and any excess delays a first token.
 _LEADING_SHARE = 0.8
 # After rounds have hidden nothing, so many stock steps go without: first, and at most.
 _FIRST_REST, _LONGEST_REST = 6, 96
