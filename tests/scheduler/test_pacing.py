@@ -20,9 +20,9 @@ STEP = SimpleNamespace(
 )
 
 
-def make(kind, budget_ms=250, round_seconds=ROUND, queueing=True):
+def make(kind, budget_ms=250, round_seconds=ROUND):
     """Rounds have been timed at batch 8."""
-    pacer = kind(CONFIG, SimpleNamespace(waiting=["one"] * queueing))
+    pacer = kind(CONFIG, None)
     pacer.switches = Switches(burst_ms=budget_ms, max_rounds=64)
     pacer.round_times.observe(8, 0, round_seconds)
     return pacer
@@ -85,20 +85,13 @@ def test_the_rounds_follow_a_host_that_has_less_to_do(leads):
     assert max(play(make(GapPacer), [12] * 30 + [4] * 120, leads)[-30:]) <= 4
 
 
-def test_unless_requests_queue_the_rounds_end_before_the_hosts_turn():
-    counts = play(make(GapPacer, queueing=False), noisy(20, 200), leads=True)
-    assert 12 <= median(counts) + 1 <= 18
-    assert sum(count + 1 > 20 for count in counts) < 10
-
-
-@pytest.mark.parametrize("queueing", [False, True])
-def test_no_rounds_stand_before_a_prefill_that_would_wait_for_them(queueing):
-    pacer = make(GapPacer, queueing=queueing)
-    counts = play(pacer, noisy(12, 400), leads=True, synchronises=True)
+def test_no_rounds_stand_before_a_prefill_that_would_wait_for_them():
+    counts = play(make(GapPacer), noisy(12, 400), leads=True, synchronises=True)
     assert 0 < max(counts) <= 15
     assert sum(map(bool, counts[40:])) <= 5
     # They return once the host no longer waits.
-    assert min(play(pacer, noisy(12, 120), leads=True)[-10:]) > 5
+    play(pacer := make(GapPacer), noisy(12, 400), leads=True, synchronises=True)
+    assert min(play(pacer, noisy(12, 120), leads=True)[-10:]) > 7
 
 
 def test_a_wait_before_each_burst_does_not_feed_its_length():

@@ -18,11 +18,9 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
 # What remains of a step's length after each step, by whether it has a stock step.
 _SHRINK = {False: 0.985, True: 0.97}
-# Idle time of up to this share of a round is no reason to add one.
-_TOLERATED = 1 / 8
-# Unless requests queue, a step with a stock step fills only this share of its length:
-# turns vary, and any excess delays a first token.
-_LEADING_SHARE = 0.8
+# Likewise: idle time of up to this share of a round is no reason to add one. Ahead of a
+# stock step, a round too many delays a first token.
+_TOLERATED = {False: 1 / 8, True: 1 / 3}
 # After rounds have hidden nothing, so many stock steps go without: first, and at most.
 _FIRST_REST, _LONGEST_REST = 6, 96
 _STEPS_UNTIL_REPORT = 3
@@ -126,10 +124,8 @@ class GapPacer(Pacer):
         self, step: SchedulerOutput, round_seconds: float, leads: bool
     ) -> dict[str, int]:
         own = self.stock_seconds(step, round_seconds) if leads else 0
-        length = self.lengths[leads]
-        rounds = math.ceil((length - own) / round_seconds - _TOLERATED)
-        if leads and not self.queues.waiting:
-            rounds = int((_LEADING_SHARE * length - own) / round_seconds)
+        fitting = (self.lengths[leads] - own) / round_seconds
+        rounds = math.ceil(fitting - _TOLERATED[leads])
         if leads and self._rest > 0:
             rounds = 0
         elif leads and rounds > 0 and self._last_rest:  # Try one step at a time.
@@ -164,13 +160,13 @@ class GapPacer(Pacer):
         if leads and report.rounds:
             if not report.overlapped and report.idle + waited > report.one_round / 2:
                 # The host waited for the rounds, unless a limit had cut them short.
-                if busy > length / 2 and self._rest <= _STEPS_UNTIL_REPORT:
+                if busy > length * 3 / 4 and self._rest <= _STEPS_UNTIL_REPORT:
                     longer = min(4 * self._last_rest, _LONGEST_REST)
                     self._rest = self._last_rest = longer or _FIRST_REST
                 return
             self._rest = self._last_rest = 0
         idle = report.idle + waited * counts
-        needed.append(busy + idle if idle > _TOLERATED * report.one_round else 0)
+        needed.append(busy + idle if idle > _TOLERATED[leads] * report.one_round else 0)
         self.lengths[leads] = max(median(needed), length * _SHRINK[leads])
 
 
