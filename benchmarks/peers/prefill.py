@@ -5,6 +5,7 @@ bfloat16, as we do. Without instructions for that, it is faster with `--only flo
 """
 
 import sys
+import time
 from argparse import Namespace
 from contextlib import ExitStack, closing
 from functools import partial
@@ -16,6 +17,7 @@ from transformers import AutoConfig
 
 from benchmarks import common
 from benchmarks.peers.process import Peer
+from vllm_plugin_zero.cli.engine_process import Workload
 from vllm_plugin_zero.cli.harness import random_workload, take_turns
 from vllm_plugin_zero.cpu.kernels.team import thread_count
 
@@ -23,6 +25,11 @@ MODELS = {"small": common.SMALL, "granite": common.GRANITE, "large": common.LARG
 LENGTHS = "512", "4096"
 # Our quantisations, each with the speed-up that is wanted of it.
 OURS = {"16 bits": (None, 1.0), "8 bits": ("zero_int8", 1.3)}
+
+
+def take_turn(peer: Peer, workload: Workload, turn: int) -> Any:
+    time.sleep(1.2)  # The backend's processes poll for a second after their last step.
+    return peer.take_turn(workload, turn)
 
 
 def measure(python: str, model: str, lengths: list[int], args: Namespace) -> None:
@@ -44,7 +51,7 @@ def measure(python: str, model: str, lengths: list[int], args: Namespace) -> Non
             peers[name] = stack.enter_context(closing(peer))
         for length in lengths:
             workload = random_workload(1, length, 1, vocab)
-            turns = {n: partial(peer.take_turn, workload) for n, peer in peers.items()}
+            turns = {n: partial(take_turn, peer, workload) for n, peer in peers.items()}
             runs = take_turns(turns, args.repeats)
             seconds = {name: [run.seconds for run in own] for name, own in runs.items()}
             for name, (_, wanted) in OURS.items():

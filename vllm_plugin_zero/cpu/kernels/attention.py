@@ -165,16 +165,15 @@ def _attend_rows(work: Any, pages: Any, shape: Any, layout: Any, factors: Any) -
             _soften(at(scores, place), seen, state, factors)
             if shift:
                 store_floats(at(weights, place), at(scores, place), span)
+        # For a few rows, copying the values would cost more than it saves.
         while rows <= _FEW_ROWS and not shift and size == width and low < high:
-            entry, run = page_at(
-                pages, low, high
-            )  # Copying would cost more than it saves.
+            entry, run = page_at(pages, low, high)
             left, right = (at(scores, low - base), span), (at(entry, size), pages[3])
             add_product((total, width), left, right, rows, width, run)
             low += run
         for start in range(low, high, CHUNK):
             end = min(start + CHUNK, high)
-            copy_values((copy, width), pages, (start, end), layout)
+            copy_values((copy, width), pages, (start, end), layout, last)
             shares = typed_like(at(weights, start - base), copy), span >> shift
             depth = end - start + shift >> shift
             add_product((total, width), shares, (copy, width), rows, width, depth)

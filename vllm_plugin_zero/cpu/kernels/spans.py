@@ -103,13 +103,18 @@ def copy_keys(keys: Pointer, pages: Any, chunk: Any, layout: Any, last: int) -> 
 
 
 @inlined
-def copy_values(values: Any, pages: Any, chunk: Any, layout: Any) -> None:
+def copy_values(values: Any, pages: Any, chunk: Any, layout: Any, last: int) -> None:
     """As [word of positions, element]. `chunk` is what to copy from and to."""
     (base, end), position = chunk, chunk[0]
     (size, _, shift), stride = layout, pages[3]
     while position < end:
         entry, run = page_at(pages, position, end)
+        # To keep memory busy, fetch half of the next span, or of the next head's first.
+        wraps = position + SPAN >= last
+        coming = page_at(pages, position % SPAN if wraps else position + SPAN, last)[0]
+        skip = wraps * pages[4] * stride
         for i in range(0, run, 1 + shift):
+            _fetch(at(coming, skip + (run + i) * size), size << shift)
             into = at(values[0], (position + i - base >> shift) * values[1])
             first = at(entry, i * stride + size)
             second = at(first, stride * (i + 1 < run))

@@ -26,8 +26,8 @@ from vllm_plugin_zero.cpu.kernels.workspace import workspace
 
 # With fewer rows or columns, transposing costs more than it saves.
 LEAST_SIDE = 64
-# Rows for which one pass over a panel of weights stays in the first cache.
-_BLOCK_ROWS = 512
+# Rows for which one pass over a panel of weights stays in the nearest caches.
+_BLOCK_ROWS = 128 if LANES == 16 else 512
 # The input is transposed in chunks of about this size, to stay in the last cache.
 _CHUNK_VALUES, _LEAST_CHUNK_ROWS = 1 << 21, 256
 # Keeps the lanes of the transposed input in different sets of the cache.
