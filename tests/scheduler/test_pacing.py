@@ -94,6 +94,28 @@ def test_no_rounds_stand_before_a_prefill_that_would_wait_for_them():
     assert min(play(pacer, noisy(12, 120), leads=True)[-10:]) > 7
 
 
+@pytest.mark.parametrize(
+    ("turn", "waiting", "budget_ms", "holds"),
+    [
+        (6, [], 250, True),
+        (6, ["b"], 250, False),
+        (0.6, [], 250, False),
+        (6, [], 0, False),
+    ],
+)
+def test_a_slow_host_hands_out_a_first_token_before_it_launches_more(
+    turn, waiting, budget_ms, holds
+):
+    play(pacer := make(GapPacer), [turn] * 30, leads=False)
+    pacer.switches = Switches(burst_ms=budget_ms)
+    pacer.queues = SimpleNamespace(waiting=waiting)
+    pacer.scheduled(step := SimpleNamespace(**vars(STEP), scheduled_new_reqs=["a"]))
+    assert pacer.may_schedule(True) != holds
+    stock = StockStep(True, None)
+    pacer.observe(step, SimpleNamespace(rounds=None, stock=stock, host_may_have_waited=0))
+    assert pacer.may_schedule(True)
+
+
 def test_a_wait_before_each_burst_does_not_feed_its_length():
     assert max(play(make(GapPacer), [6] * 400, leads=False, synchronises=True)) <= 6
 

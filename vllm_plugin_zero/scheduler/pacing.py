@@ -24,6 +24,8 @@ _TOLERATED = {False: 1 / 8, True: 1 / 3}
 # After rounds have hidden nothing, so many stock steps go without: first, and at most.
 _FIRST_REST, _LONGEST_REST = 6, 96
 _STEPS_UNTIL_REPORT = 3
+# A host whose step takes so many rounds hands out first tokens before it launches more.
+_SLOW_HOST = 1.5
 # A prefill takes a GPU about one round longer for so many tokens.
 _TOKENS_IN_A_ROUND = 512
 
@@ -102,6 +104,7 @@ class _Report(NamedTuple):
     stock: float = 0.0  # An estimate of its work.
     idle: float = 0.0
     overlapped: bool = False
+    held: bool = False  # Whether the next step waited for this one's output.
 
 
 class GapPacer(Pacer):
@@ -119,6 +122,17 @@ class GapPacer(Pacer):
         self._needed = {leads: deque([0.0] * 3, maxlen=3) for leads in self.lengths}
         self._last: _Report | None = None
         self._rest = self._last_rest = 0
+        self._admitting: SchedulerOutput | None = None  # The latest, if it has newcomers.
+        self._held = False
+
+    def may_schedule(self, bursts: bool) -> bool:
+        is_slow = self._last and self.lengths[False] > _SLOW_HOST * self._last.one_round
+        self._held |= bool(self._admitting and is_slow and not self.queues.waiting)
+        return not self._held
+
+    def scheduled(self, step: SchedulerOutput) -> None:
+        admits = step.scheduled_new_reqs and self.switches.burst_ms
+        self._admitting = step if admits else None
 
     def timed_limits(
         self, step: SchedulerOutput, round_seconds: float, leads: bool
@@ -143,7 +157,9 @@ class GapPacer(Pacer):
         busy, waited = rounds.timing if rounds else (0.0, 0.0)
         # A wait before rounds is the last step's fault. Without rounds, none is timed.
         if last and (rounds or last.stock):
-            self._learn(last, waited, not record.host_may_have_waited)
+            self._learn(last, waited * (not last.held), not record.host_may_have_waited)
+        if held := step is self._admitting:
+            held, self._held, self._admitting = self._held, False, None
         one = busy / max(rounds.number, 1) if rounds else self.round_times.shortest()
         self._last = _Report(one := max(one, 1e-6), busy)
         if not step.scheduled_cached_reqs.req_ids:  # The engine may have been idle.
@@ -152,19 +168,21 @@ class GapPacer(Pacer):
             self._rest -= 1
             own = self.stock_seconds(step, one)
             idle = max(stock.paced_seconds - own, 0)
-            self._last = _Report(one, busy, own, idle, stock.overlapped)
+            self._last = _Report(one, busy, own, idle, stock.overlapped, held)
 
     def _learn(self, report: _Report, waited: float, counts: bool) -> None:
         leads, busy = report.stock > 0, report.rounds + report.stock
         length, needed = self.lengths[leads], self._needed[leads]
         if leads and report.rounds:
-            if not report.overlapped and report.idle + waited > report.one_round / 2:
-                # The host waited for the rounds, unless a limit had cut them short.
-                if busy > length * 3 / 4 and self._rest <= _STEPS_UNTIL_REPORT:
-                    longer = min(4 * self._last_rest, _LONGEST_REST)
-                    self._rest = self._last_rest = longer or _FIRST_REST
+            unhidden = 0 if report.overlapped else report.idle + waited
+            if unhidden < max(report.rounds / 4, report.one_round / 2):
+                self._rest = self._last_rest = 0
+            elif busy > length * 3 / 4 and self._rest <= _STEPS_UNTIL_REPORT:
+                # The host waited for the rounds, since no limit had cut them short.
+                longer = min(4 * self._last_rest, _LONGEST_REST)
+                self._rest = self._last_rest = longer or _FIRST_REST
+            if unhidden > report.one_round / 2:
                 return
-            self._rest = self._last_rest = 0
         idle = report.idle + waited * counts
         needed.append(busy + idle if idle > _TOLERATED[leads] * report.one_round else 0)
         self.lengths[leads] = max(median(needed), length * _SHRINK[leads])
