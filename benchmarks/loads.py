@@ -40,7 +40,7 @@ def host_step_seconds(llm: Any) -> float:
         return time.perf_counter() - start
 
     common.rpc(llm, "start_charging", 0)
-    return float(np.median([(seconds(210) - seconds(10)) / 200 for _ in range(7)]))
+    return float(np.median([(seconds(90) - seconds(10)) / 80 for _ in range(5)]))
 
 
 def offer(

@@ -7,8 +7,8 @@ GPU figures. Another host is modelled by scaling the device's time and the arriv
 import json
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import replace
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -107,11 +107,15 @@ def started(name: str, folder: Path) -> Iterator[list[EngineProcess]]:
         yield engines
 
 
-def slowdowns(stock: EngineProcess) -> dict[str, float]:
-    """What turns this machine into each of the hosts."""
-    seconds = stock.call(loads.host_step_seconds)
-    print(f"Stock's host takes {1e3 * seconds:.2f} ms for a step on this machine.")
-    return {host: seconds / wanted for host, wanted in HOSTS.items()}
+@dataclass
+class Host:
+    stock: EngineProcess  # Of the plain set-up.
+    step_seconds: float
+    slowdown: float = 1  # What turns this machine into the host.
+
+    def calibrate(self) -> None:
+        """Before each turn, since a shared machine's speed drifts."""
+        self.slowdown = self.stock.call(loads.host_step_seconds) / self.step_seconds
 
 
 def check_limits(run: Figures, costs: Costs, width: int) -> None:
@@ -150,7 +154,7 @@ def compare(runs: dict[str, list[Figures]], ours: str) -> Figures:
 
 
 def measure(
-    set_up: SetUp, engines: list[EngineProcess], hosts: dict[str, float], args: Namespace
+    set_up: SetUp, engines: list[EngineProcess], stock: EngineProcess, args: Namespace
 ) -> Iterator[tuple[str, Figures]]:
     off, tuned, on = engines
     config = AutoConfig.from_pretrained(on.mode.llm_kwargs["model"])
@@ -164,44 +168,41 @@ def measure(
     contestants |= {name: (on, cycle) for name, cycle in ours.items()}
 
     def run(
-        engine: EngineProcess, cycle: str, traffic: Traffic, slowdown: float, turn: int
+        engine: EngineProcess, cycle: str, traffic: Traffic, host: Host, turn: int
     ) -> Figures:
         if not turn:  # Only to warm up.
             traffic = traffic._replace(requests=traffic.requests // 10)
         engine.call(common.rpc, "accept_drafts", cycle)
-        figures = engine.call(loads.offer, traffic, slowdown, turn)
+        figures = engine.call(loads.offer, traffic, host.slowdown, turn)
         # With default drafts, no answer gains two tokens in a mean pass.
         width = 1 + (DRAFTS if set_up.drafter else cycle == "chat")
         check_limits(figures, Costs.of(config), width)
-        return figures
+        return figures | {"slowdown": host.slowdown}
 
-    for host, (label, traffic) in product(hosts, set_up.loads.items()):
-        print(label := f"{host} host, {label}")
+    for speed, (label, traffic) in product(HOSTS, set_up.loads.items()):
+        print(label := f"{speed} host, {label}")
         if set_up.lora:
             traffic = traffic._replace(adapter=save_adapter(config, args.out / "zeros"))
-        load = traffic, hosts[host]
+        load = traffic, (host := Host(stock, HOSTS[speed]))
         spells = {name: partial(run, *own, *load) for name, own in contestants.items()}
-        runs = take_turns(spells, args.repeats)
+        runs = take_turns(spells, args.repeats, host.calibrate)
         figures = {
             name: {figure: median(run[figure] for run in own) for figure in own[0]}
             for name, own in runs.items()
         }
         rows = [{"": name} | own for name, own in figures.items()]
         print(tabulate(rows, "keys", floatfmt=".4g"))
-        if (host, traffic.rate) == ("fast", None):
+        if (speed, traffic.rate) == ("fast", None):
             common.verdict("stock's idle share", figures["off"]["idle"], at_most=0.03)
         yield label, figures | {"ratios": {name: compare(runs, name) for name in ours}}
 
 
 if __name__ == "__main__":
     arguments = common.parse_arguments(__doc__, [*SET_UPS], repeats=3)
-    for part, set_up in SET_UPS.items():
-        if part != "plain" and part not in arguments.only:
-            continue
-        with started(part, arguments.out) as running:
-            if part == "plain":
-                scales = slowdowns(running[0])
-            if part in arguments.only:
-                results = dict(measure(set_up, running, scales, arguments))
-                path = arguments.out / f"modelled-{part}.json"
-                path.write_text(json.dumps(results, indent=2) + "\n")
+    with started("plain", arguments.out) as plain:
+        for part in arguments.only:
+            own = nullcontext(plain) if part == "plain" else started(part, arguments.out)
+            with own as running:
+                results = dict(measure(SET_UPS[part], running, plain[0], arguments))
+            path = arguments.out / f"modelled-{part}.json"
+            path.write_text(json.dumps(results, indent=2) + "\n")
