@@ -11,7 +11,7 @@ from tests.engines import greedy
 from tests.heads import SET_UPS
 from tests.models import random_prompts
 from tests.upstream.test_patches import CUDA, start, unpatched
-from vllm_plugin_zero.upstream.patches import block_ends
+from vllm_plugin_zero.upstream.patches import recurrent_prefills
 
 pytestmark = [pytest.mark.gpu] * CUDA
 K = 3
@@ -116,5 +116,5 @@ def test_a_prompt_that_ends_just_past_a_block(modules, past):
 
 def test_still_needs_help_at_a_blocks_end(modules):
     prompt, other = random_prompts([modules.scheduler.block_size + 2, 30], seed=9)
-    with unpatched(Scheduler, block_ends.HOOK):
+    with unpatched(Scheduler, recurrent_prefills.CLIP):
         assert join(modules, prompt, other, 0) is None

@@ -3,24 +3,13 @@
 Each has a test that fails once a supported release no longer needs the patch.
 """
 
-from vllm_plugin_zero.upstream.patches import (
-    block_ends,
-    cache_reset,
-    ntk_length,
-    one_token_prompts,
-    open_streams,
-    position_tables,
-    query_scaling,
-    stop_ids,
-)
+from importlib import import_module
 
 
 def apply() -> None:
-    block_ends.apply()
-    cache_reset.apply()
-    ntk_length.apply()
-    one_token_prompts.apply()
-    open_streams.apply()
-    position_tables.apply()
-    query_scaling.apply()
-    stop_ids.apply()
+    """A worker applies `placeholder_drafts`, which imports the speculators."""
+    for name in (
+        *("cache_reset", "ntk_length", "open_streams", "position_tables"),
+        *("query_scaling", "recurrent_prefills", "stop_ids"),
+    ):
+        import_module(f"{__name__}.{name}").apply()
