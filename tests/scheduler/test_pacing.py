@@ -16,13 +16,15 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
 CONFIG, ROUND = VllmConfig(), 1e-3
 STEP = SimpleNamespace(
-    total_num_scheduled_tokens=16, scheduled_cached_reqs=SimpleNamespace(req_ids=["a"])
+    total_num_scheduled_tokens=16,
+    scheduled_cached_reqs=SimpleNamespace(req_ids=["a"]),
+    scheduled_new_reqs=[],
 )
 
 
 def make(kind, budget_ms=250, round_seconds=ROUND):
     """Rounds have been timed at batch 8."""
-    pacer = kind(CONFIG, None)
+    pacer = kind(CONFIG, SimpleNamespace(waiting=[]))
     pacer.switches = Switches(burst_ms=budget_ms, max_rounds=64)
     pacer.round_times.observe(8, 0, round_seconds)
     return pacer
@@ -109,11 +111,21 @@ def test_a_slow_host_hands_out_a_first_token_before_it_launches_more(
     play(pacer := make(GapPacer), [turn] * 30, leads=False)
     pacer.switches = Switches(burst_ms=budget_ms)
     pacer.queues = SimpleNamespace(waiting=waiting)
-    pacer.scheduled(step := SimpleNamespace(**vars(STEP), scheduled_new_reqs=["a"]))
+    pacer.scheduled(step := SimpleNamespace(**vars(STEP) | {"scheduled_new_reqs": ["a"]}))
     assert pacer.may_schedule(True) != holds
     stock = StockStep(True, None)
     pacer.observe(step, SimpleNamespace(rounds=None, stock=stock, host_may_have_waited=0))
     assert pacer.may_schedule(True)
+
+
+@pytest.mark.parametrize(("waited", "leads"), [(0, False), (3, True)])
+def test_rounds_fill_the_wait_before_a_pass_that_outlasts_its_launch(waited, leads):
+    pacer, stock = make(GapPacer), StockStep(True, None, waited=waited * ROUND)
+    record = SimpleNamespace(rounds=None, stock=stock, host_may_have_waited=False)
+    for _ in range(10):
+        pacer.observe(STEP, record)
+    assert pacer.may_lead() == leads
+    assert min(pacer.round_limits(STEP, 8, 0, True).values()) == waited
 
 
 def test_a_wait_before_each_burst_does_not_feed_its_length():

@@ -20,7 +20,6 @@ from tests.e2e import traffic
 from tests.e2e.options import assert_same_output
 from tests.engines import Answer, Engine, greedy
 from tests.structures import STRUCTURES, assert_valid, structured
-from vllm_plugin_zero.scheduler import grammar_checks
 from vllm_plugin_zero.stages.grammar import mask_threads, xgrammar_batch
 from vllm_plugin_zero.stages.grammar.forced_text import ForcedText
 from vllm_plugin_zero.stages.grammar.matchers import Matchers
@@ -153,18 +152,13 @@ def test_batched_masks_are_those_of_vllms_manager(engine):
     assert max(batch_sizes) > 1
 
 
-@pytest.mark.parametrize("costly", [False, True])
-def test_a_costly_burst_is_checked_in_pieces(engine, costly):
-    grammar_checks.install()
+def test_a_grammar_fails_within_a_burst(engine):
     only = byte_tokenizer().encode("abcdefgh")
     late_failure = StructuredOutputsParams(regex="[a-h]{11}[0-9]")
     failing = greedy(30, allowed_token_ids=only, structured_outputs=late_failure)
-    with (
-        patch.object(grammar_checks, "COSTLY_PIECE_SECONDS", 0 if costly else 60),
-        patch("os.sched_yield") as gave_way,
-    ):
-        check(engine, PROMPTS[:2], [greedy(30, **structured("regex")), failing], rounds=8)
-    assert gave_way.called == costly
+    params = [greedy(30, **structured("regex")), failing]
+    _, output = check(engine, PROMPTS[:2], params, rounds=8)
+    assert output.outputs[0].finish_reason == "error"
 
 
 def test_a_grammar_that_fails_ends_its_request_alone(engine):
@@ -211,6 +205,15 @@ def test_fixed_text_is_drafted(engine):
     [output] = check(engine, PROMPTS[:1], greedy(80, **structured("json")), rounds=1)
     assert engine.stats["rounds"] < 0.5 * len(output.outputs[0].token_ids)
     assert engine.stats["accepted"] > 20
+
+
+def test_a_gpu_waits_for_fixed_text_only_if_half_of_the_batch_gains(engine):
+    if not engine.drafts:
+        pytest.skip("needs speculation")
+    params = [greedy(20, **structured("json")), greedy(90), greedy(90)]
+    with patch.object(ForcedText, "of", side_effect=ForcedText.of, autospec=True) as read:
+        check(engine, PROMPTS, params, rounds=1)
+    assert read.called != CUDA
 
 
 @pytest.mark.parametrize(

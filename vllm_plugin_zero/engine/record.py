@@ -75,9 +75,9 @@ class StockStep(NamedTuple):
     # Whether earlier work still ran when the host had launched the forward pass. If so,
     # the host did not wait for that work.
     overlapped: bool = False
-    # The device's time up to the end of that pass, if it kept up with the host's
-    # launches. Otherwise 0.
+    # The device's time for that pass, if it kept up with the host's launches, or 0.
     paced_seconds: float = 0.0
+    waited: float = 0.0  # The device's idle time before that pass.
 
     def counts(self) -> Counts:
         if self.has_prefill:

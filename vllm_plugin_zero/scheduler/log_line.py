@@ -1,9 +1,8 @@
 """The engine's periodic line. A frontend may be one of several, or not be Python."""
 
 import threading
-import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from vllm_plugin_zero.engine.record import Counts, labelled
 from vllm_plugin_zero.log import logger
@@ -21,21 +20,16 @@ class Reader:
         return {name: gain for name, gain in gains if gain}
 
 
-class LogLine:
-    """A thread prints it, so that the last steps before a pause get their line too."""
+def start_printing(reader: Reader, seconds: float, engine: int) -> Callable[[], None]:
+    """Returns what stops it. A thread prints, so that a pause delays no line."""
+    ended = threading.Event()
 
-    def __init__(self, reader: Reader, seconds: float, engine: int) -> None:
-        ended = threading.Event()
-        self.close = weakref.finalize(self, ended.set)
-        arguments = reader, ended, seconds, engine
-        threading.Thread(
-            target=_run, args=arguments, name="zero-log", daemon=True
-        ).start()
+    def run() -> None:
+        while not ended.wait(seconds):
+            print_line(reader, engine)
 
-
-def _run(reader: Reader, ended: threading.Event, seconds: float, engine: int) -> None:
-    while not ended.wait(seconds):
-        print_line(reader, engine)
+    threading.Thread(target=run, name="zero-log", daemon=True).start()
+    return ended.set
 
 
 def print_line(reader: Reader, engine: int) -> None:

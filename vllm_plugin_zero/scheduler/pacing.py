@@ -18,9 +18,9 @@ from vllm_plugin_zero.scheduler.round_times import RoundTimes
 
 # What remains of a step's length after each step, by whether it has a stock step.
 _SHRINK = {False: 0.985, True: 0.97}
-# Likewise: idle time of up to this share of a round is no reason to add one. Ahead of a
-# stock step, a round too many delays a first token.
-_TOLERATED = {False: 1 / 8, True: 1 / 3}
+# Idle time of up to this share of a round is no reason to add one. The second is for a
+# step in which a round too many delays a first token.
+_TOLERATED, _TOLERATED_FOR_FIRST_TOKEN = 1 / 8, 1 / 3
 # After rounds have hidden nothing, so many stock steps go without: first, and at most.
 _FIRST_REST, _LONGEST_REST = 6, 96
 _STEPS_UNTIL_REPORT = 3
@@ -82,6 +82,10 @@ class Pacer:
     def may_schedule(self, bursts: bool) -> bool:
         return True
 
+    def may_lead(self) -> bool:
+        """False if no rounds can fit ahead of a stock step, which spares their plan."""
+        return True
+
     def token_budget(self, limit: int) -> int:
         """Called before each step. `limit` is vLLM's own budget."""
         return limit
@@ -101,6 +105,7 @@ class _Report(NamedTuple):
 
     one_round: float
     rounds: float
+    tolerated: float
     stock: float = 0.0  # An estimate of its work.
     idle: float = 0.0
     overlapped: bool = False
@@ -134,12 +139,16 @@ class GapPacer(Pacer):
         admits = step.scheduled_new_reqs and self.switches.burst_ms
         self._admitting = step if admits else None
 
+    def may_lead(self) -> bool:
+        has_gap = self.lengths[True] > self.round_times.shortest()
+        return has_gap or not self.switches.burst_ms
+
     def timed_limits(
         self, step: SchedulerOutput, round_seconds: float, leads: bool
     ) -> dict[str, int]:
         own = self.stock_seconds(step, round_seconds) if leads else 0
         fitting = (self.lengths[leads] - own) / round_seconds
-        rounds = math.ceil(fitting - _TOLERATED[leads])
+        rounds = math.ceil(fitting - self._tolerated(step))
         if leads and self._rest > 0:
             rounds = 0
         elif leads and rounds > 0 and self._last_rest:  # Try one step at a time.
@@ -158,17 +167,27 @@ class GapPacer(Pacer):
         # A wait before rounds is the last step's fault. Without rounds, none is timed.
         if last and (rounds or last.stock):
             self._learn(last, waited * (not last.held), not record.host_may_have_waited)
-        if held := step is self._admitting:
-            held, self._held, self._admitting = self._held, False, None
-        one = busy / max(rounds.number, 1) if rounds else self.round_times.shortest()
-        self._last = _Report(one := max(one, 1e-6), busy)
+        held = self._held and step is self._admitting
+        if step is self._admitting:
+            self._held, self._admitting = False, None
+        one = busy / max(rounds.number, 1) if rounds else self._round_seconds(step)
+        self._last = _Report(one := max(one, 1e-6), busy, one * self._tolerated(step))
         if not step.scheduled_cached_reqs.req_ids:  # The engine may have been idle.
             self._last = None
         elif stock:
             self._rest -= 1
             own = self.stock_seconds(step, one)
-            idle = max(stock.paced_seconds - own, 0)
-            self._last = _Report(one, busy, own, idle, stock.overlapped, held)
+            idle = stock.waited + max(stock.paced_seconds - own, 0)
+            self._last = _Report(*self._last[:3], own, idle, stock.overlapped, held)
+
+    def _round_seconds(self, step: SchedulerOutput) -> float:
+        size = len(step.scheduled_cached_reqs.req_ids)
+        return self.round_times.estimate(size, 0) or self.round_times.shortest()
+
+    def _tolerated(self, step: SchedulerOutput) -> float:
+        # Behind a queue, first tokens come sooner the less the device idles.
+        is_urgent = step.scheduled_new_reqs and not self.queues.waiting
+        return _TOLERATED_FOR_FIRST_TOKEN if is_urgent else _TOLERATED
 
     def _learn(self, report: _Report, waited: float, counts: bool) -> None:
         leads, busy = report.stock > 0, report.rounds + report.stock
@@ -184,7 +203,7 @@ class GapPacer(Pacer):
             if unhidden > report.one_round / 2:
                 return
         idle = report.idle + waited * counts
-        needed.append(busy + idle if idle > _TOLERATED[leads] * report.one_round else 0)
+        needed.append(busy + idle if idle > report.tolerated else 0)
         self.lengths[leads] = max(median(needed), length * _SHRINK[leads])
 
 

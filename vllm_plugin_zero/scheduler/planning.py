@@ -145,7 +145,7 @@ class Planner:
     ) -> StepPlan:
         # vLLM's store of routed experts takes the rows of one pass in each step.
         cannot_lead = self.blocker or self.limits.returns_experts or step.skip_drafts
-        if cannot_lead or not self.has_recordings:
+        if cannot_lead or not self.has_recordings or not self.pacer.may_lead():
             return StepPlan()
         scheduled, stock_only = step.num_scheduled_tokens, self.roster.stock_only
         newcomers = {request.req_id for request in step.scheduled_new_reqs}

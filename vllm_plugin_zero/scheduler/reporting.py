@@ -1,18 +1,18 @@
 """Adds up the steps' records, for the log line and Prometheus."""
 
 import time
+import weakref
 from collections import Counter
+from collections.abc import Callable
 
 from vllm import envs
 from vllm.config import VllmConfig
-from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.metrics.stats import SchedulerStats
-from vllm.v1.outputs import ModelRunnerOutput
 
-from vllm_plugin_zero.engine.messages import STATS_KEY, get_plan, get_record
-from vllm_plugin_zero.engine.record import Counts
+from vllm_plugin_zero.engine.messages import STATS_KEY, StepPlan
+from vllm_plugin_zero.engine.record import Counts, StepRecord
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.scheduler.log_line import LogLine, Reader
+from vllm_plugin_zero.scheduler.log_line import Reader, start_printing
 
 # The share of waiting covers about this much decoding.
 _WINDOW_SECONDS = 5.0
@@ -24,43 +24,35 @@ class StepReporter:
     def __init__(self, config: VllmConfig, blocker: str | None, logs: bool) -> None:
         self._totals: Counter[str] = Counter()
         self._logged = {None, blocker}  # Start-up has already logged the blocker.
-        # The latest step's tokens, less those that the scheduler has given a request.
-        self.undelivered = 0
         self._recent_wait = self._recent_seconds = 0.0
         self._unexported, self._next_export = Reader(self._totals), 0.0
         # Only the Python front end knows to take the counts out of vLLM's statistics.
-        self._exports, self._line = not envs.VLLM_USE_RUST_FRONTEND, None
+        self._exports = not envs.VLLM_USE_RUST_FRONTEND
+        self.close: Callable[[], object] = lambda: None
         if logs:
             engine = config.parallel_config.data_parallel_index
             interval = envs.VLLM_LOG_STATS_INTERVAL
-            self._line = LogLine(Reader(self._totals), interval, engine)
+            stop = start_printing(Reader(self._totals), interval, engine)
+            self.close = weakref.finalize(self, stop)
             if not self._exports:
                 logger.info(
                     "vllm-plugin-zero: the Rust frontend's /metrics cannot carry the "
                     "vllm:zero_* series. This engine's periodic line has their figures."
                 )
 
-    def close(self) -> None:
-        if self._line is not None:
-            self._line.close()
-
-    def observe(self, step: SchedulerOutput, output: ModelRunnerOutput) -> None:
-        record = get_record(output)
-        counts = record.counts.copy()
-        from_rounds = counts.get("tokens:burst", 0)
-        self.undelivered = sum(map(len, output.sampled_token_ids or ()))
-        if from_rounds:
-            counts[f"burst_limits:{get_plan(step).limit}"] = 1
+    def count(self, plan: StepPlan, record: StepRecord, made: int, sent: int) -> None:
+        """`made` are the step's tokens, and `sent` those that a request was given."""
+        counts = record.counts | {"discarded_tokens": made - sent}
+        if from_rounds := counts.get("tokens:burst", 0):
+            counts[f"burst_limits:{plan.limit}"] = 1
         if record.stock:
-            counts["tokens:stock"] = self.undelivered - from_rounds
-            self._log_once(get_plan(step).fallback)
+            counts["tokens:stock"] = made - from_rounds
+            self._log_once(plan.fallback)
         self._totals.update(counts)
 
-    def conclude(self, stats: SchedulerStats | None, is_busy: bool) -> None:
-        """Call this once the scheduler has handed out the step's tokens."""
-        self._totals["discarded_tokens"] += self.undelivered
-        self.undelivered, now = 0, time.monotonic()
-        if stats is None or not self._exports or (is_busy and now < self._next_export):
+    def export(self, stats: SchedulerStats, is_busy: bool) -> None:
+        now = time.monotonic()
+        if not self._exports or (is_busy and now < self._next_export):
             return
         self._next_export = now + _EXPORT_SECONDS
         if counts := self._unexported.news():

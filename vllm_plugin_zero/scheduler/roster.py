@@ -22,15 +22,7 @@ class Roster:
         self._reasoning: dict[str, Reasoning] = {}
 
     def __len__(self) -> int:
-        return len(
-            {
-                *self.stock_only,
-                *self.seeded,
-                *self.guided,
-                *self.preparing,
-                *self._reasoning,
-            }
-        )
+        return len(set().union(*vars(self).values()))
 
     def add(self, request: Request, blocker: str | None) -> None:
         if blocker is not None:

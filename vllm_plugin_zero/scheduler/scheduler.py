@@ -12,7 +12,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.worker.gpu.sample.logits_processor.loader import LOGITSPROCS_GROUP
 
-from vllm_plugin_zero.config import hides_host, steps_block_host
+from vllm_plugin_zero.config import steps_block_host
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker
 from vllm_plugin_zero.engine.messages import (
@@ -24,7 +24,7 @@ from vllm_plugin_zero.engine.messages import (
 )
 from vllm_plugin_zero.engine.own_drafts import own_draft_sizes
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.scheduler import booking, grammar_checks
+from vllm_plugin_zero.scheduler import booking
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
 from vllm_plugin_zero.scheduler.lookahead import reserve_rounds
 from vllm_plugin_zero.scheduler.pacing import Pacer, make_pacer
@@ -57,13 +57,10 @@ class ZeroScheduler(BaseScheduler):
         self._request_blocker = allowlist.request_blocker
         allowlist.unclaimed_fields(SamplingParams)  # Any warning belongs to start-up.
         matchers.SCHEDULER_MANAGERS[id(self.vllm_config)] = self.structured_output_manager
-        if hides_host(self.vllm_config):
-            grammar_checks.install()
         self.roster, self.pacer = Roster(), self.make_pacer()
         self.planner = self._make_planner()
         blocker = self.planner.blocker
         self._reporter = StepReporter(self.vllm_config, blocker, self.collect_stats)
-        self._unseen: UnseenWork | None = None
         self._has_processors = bool(
             self.vllm_config.model_config.logits_processors
             or entry_points(group=LOGITSPROCS_GROUP)
@@ -179,15 +176,21 @@ class ZeroScheduler(BaseScheduler):
             self.planner.has_recordings, self.planner.own_drafts = True, notes.own_drafts
         self.roster.read(notes, self.requests)
         self.pacer.observe(step, record)
-        self._reporter.observe(step, output)
+        made, unseen = sum(map(len, output.sampled_token_ids or ())), None
         if (rounds := record.rounds) is not None:
-            self._unseen = UnseenWork(self, step, output, rounds)
+            unseen = UnseenWork(self, step, output, rounds)
             booking.settle(self, step, plan, output)
             self._booked -= sum(plan.booked.values())
             if rounds.number and rounds.log is not None:
                 acceptance = self.planner.tuner.acceptance[plan.guided]
                 acceptance.observe(rounds.log, rounds.attended)
         outputs = super().update_from_output(step, output)
+        sent = (each for client in outputs.values() for each in client.outputs)
+        self._reporter.count(plan, record, made, sum(len(o.new_token_ids) for o in sent))
+        for stats in filter(None, (o.scheduler_stats for o in outputs.values())):
+            if unseen is not None:
+                unseen.add_to(stats)
+            self._reporter.export(stats, bool(self.running or self.waiting))
         if not (self.requests or self.has_requests()) and step is self._latest:
             self._check_books(notes.rows)
         return outputs
@@ -206,28 +209,14 @@ class ZeroScheduler(BaseScheduler):
             counts = ", ".join(f"{count} {name}" for name, count in left.items())
             logger.warning("vllm-plugin-zero: the idle engine still has %s.", counts)
 
-    def append_tokens(
-        self, request: Request, tokens: list[int], is_stale: bool = False
-    ) -> tuple[list[int], bool]:
+    def append_unchecked(self, request: Request, tokens: list[int]) -> bool:
         """Checking token by token would be most of the host's work for a large burst."""
-        head = tokens[:-1]
-        if not head or is_stale or booking.may_stop(request, head, self.max_model_len):
-            tokens, stopped = super().append_tokens(request, tokens, is_stale)
-        else:
-            request.append_output_token_ids(head)
-            if request.num_output_placeholders > 0:
-                request.num_output_placeholders -= len(head)
-            _, stopped = super().append_tokens(request, tokens[-1:])
-        self._reporter.undelivered -= len(tokens)
-        return tokens, stopped
-
-    def make_stats(self, *args: Any, **kwargs: Any) -> Any:
-        stats = super().make_stats(*args, **kwargs)
-        unseen, self._unseen = self._unseen, None
-        if stats is not None and unseen is not None:
-            unseen.add_to(stats)
-        self._reporter.conclude(stats, bool(self.running or self.waiting))
-        return stats
+        if booking.may_stop(request, tokens, self.max_model_len):
+            return False
+        request.append_output_token_ids(tokens)
+        if request.num_output_placeholders > 0:
+            request.num_output_placeholders -= len(tokens)
+        return True
 
 
 @cache

@@ -13,6 +13,8 @@ from vllm.v1.worker.gpu.cudagraph_utils import CudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu_worker import Worker
 
+from vllm_plugin_zero.hijack import apply_hijack
+
 
 class _BookkeepingDone(Exception):
     """Leaves `execute_model` before it prepares a forward pass."""
@@ -20,6 +22,18 @@ class _BookkeepingDone(Exception):
 
 class BaseRunner(GPUModelRunner):
     _bookkeeping_only = False
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        timing, reason = self.step_timing, "time the device's wait for a forward pass"
+        apply_hijack(timing, "record_batch", self._record, mode="wrap", reason=reason)
+
+    def before_forward(self) -> None:
+        """A stock step's inputs are written, and its forward pass is launched next."""
+
+    def _record(self, original: Any, *args: Any) -> None:
+        self.before_forward()
+        original(*args)
 
     def apply_schedule(self, step: SchedulerOutput) -> None:
         """Do all that `execute_model` does before it looks at the step's batch."""

@@ -17,11 +17,9 @@ class BaseScheduler(Scheduler):
         """Count a step's tokens as computed, once the step is complete."""
         super()._update_after_schedule(step)
 
-    def append_tokens(
-        self, request: Request, tokens: list[int], is_stale: bool = False
-    ) -> tuple[list[int], bool]:
-        """Returns the tokens up to the first stop, and whether there was one."""
-        return super()._update_request_with_output(request, tokens, is_stale)
+    def append_unchecked(self, request: Request, tokens: list[int]) -> bool:
+        """Append `tokens` and return True, unless one of them may end the request."""
+        return False
 
     def forget_request(self, request_id: str) -> None:
         """Called once for each request that has finished."""
@@ -47,7 +45,14 @@ class BaseScheduler(Scheduler):
     def _update_request_with_output(
         self, request: Request, new_token_ids: list[int], is_stale: bool = False
     ) -> tuple[list[int], bool]:
-        return self.append_tokens(request, new_token_ids, is_stale)
+        tokens = new_token_ids
+        if (
+            len(tokens) > 1
+            and not is_stale
+            and self.append_unchecked(request, tokens[:-1])
+        ):
+            return tokens, super()._update_request_with_output(request, tokens[-1:])[1]
+        return super()._update_request_with_output(request, tokens, is_stale)
 
     def _connector_finished(self, request: Request) -> Any:
         self.before_handover(request)

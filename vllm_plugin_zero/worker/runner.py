@@ -38,7 +38,7 @@ class _Launched:
     bursts: list[Burst] = field(default_factory=list)
     output: PendingBurstOutput | None = None  # If rounds do the whole step.
     stock: StockStep | None = None
-    laps: list[Lap] = field(default_factory=list)  # After its forward pass and sampling.
+    laps: list[Lap] = field(default_factory=list)  # Around its forward pass and sampling.
 
     def record(self) -> StepRecord:
         """Waits for the device."""
@@ -46,10 +46,13 @@ class _Launched:
         if self.bursts:
             members = get_plan(self.step).leaders or [*self.step.num_scheduled_tokens]
             rounds = Rounds.of(members, [burst.result() for burst in self.bursts])
-        if stock and len(self.laps) == 2:  # Pooling samples nothing.
-            forward, sampling = self.laps
-            paced = forward.seconds() * sampling.caught_up
-            stock = stock._replace(overlapped=not forward.caught_up, paced_seconds=paced)
+        if stock and len(self.laps) == 3:  # Pooling samples nothing.
+            start, forward, sampling = self.laps
+            stock = stock._replace(
+                overlapped=not forward.caught_up,
+                paced_seconds=forward.seconds() * sampling.caught_up,
+                waited=start.seconds() * start.caught_up,
+            )
         return StepRecord(rounds, stock, self.may_wait)
 
 
@@ -106,6 +109,9 @@ class ZeroModelRunner(RecordingRunner):
             self.pipeline.drafter.publish(rows, state.num_spec_tokens_to_schedule)
         launched.laps.append(self.zero_device.lap())
         return self._conclude(output)
+
+    def before_forward(self) -> None:
+        self._launched.laps.append(self.zero_device.lap())
 
     def pool(self) -> Any:
         return self._conclude(super().pool())

@@ -19,6 +19,7 @@ from vllm.sampling_params import SamplingType, StructuredOutputsParams
 from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import NewRequestData
 
+from vllm_plugin_zero.config import steps_block_host
 from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.device import Graph
@@ -121,7 +122,9 @@ class Grammar(VllmStage, GuidingStage):
         self._shape, count, stride = shape, len(places), shape.width
         self._masks = self._all_masks.first(count * stride)
         self._progress = self._all_progress.first(count)
-        self._forcing = shape.drafts > 0 and any(map(self._may_force, queries))
+        # Forced text has a GPU wait for the host, which only its own requests gain from.
+        least = 1 if steps_block_host() else len(queries) / 2
+        self._forcing = shape.drafts > 0 and sum(map(self._may_force, queries)) >= least
 
         mask_rows = np.full(len(self._mask_rows), -1, np.int32)
         by_request = mask_rows[: shape.tokens].reshape(-1, shape.width)
@@ -171,8 +174,8 @@ class Grammar(VllmStage, GuidingStage):
         self._threads.run(work, len(self._guided), self._shape.width)
 
     def _report_progress(self) -> None:
-        progress = self._all_progress
-        self._kernels.report_progress(self._rows, self.requests, progress.device)
+        rows, progress = self._rows, self._all_progress
+        self._kernels.report_progress[(len(rows),)](rows, self.requests, progress.device)
         progress.host.copy_(progress.device, non_blocking=True)
 
     def _read_progress(self) -> None:
@@ -232,7 +235,7 @@ class Grammar(VllmStage, GuidingStage):
 
     def _publish_forced(self, count: int) -> None:
         (rows, lens), proposed = self._forced.device, self.workspace.context.proposal_lens
-        publish = self.kernels("drafter").publish
+        publish = self.kernels("drafter").publish[(len(rows),)]
         publish(rows, self._drafts.device, lens, count, self.requests, proposed)
 
     def _compile_kernels(self) -> None:
