@@ -68,8 +68,8 @@ class Drafter:
         """The drafts after the first `length` tokens, and the length of their match."""
         self._requests.total_len.numpy()[0] = length
         arguments = self._row, self._requests, self._text, self._shared
-        for clears in (True, False) if self._shared.slots else ():
-            text_drafts.share(*arguments, self._prompt_len, clears)
+        for clears in (1, 0) if self._shared.slots else ():
+            text_drafts.share[1](*arguments, self._prompt_len, clears)
         text_drafts.propose(*arguments)
         drafts = self._requests.draft_tokens.tolist()
         return drafts[: int(self._text.lens)], int(self._text.matches)

@@ -1,5 +1,8 @@
 """Random arguments for the stages' kernels, with padding and finished requests."""
 
+from importlib import import_module
+from inspect import isfunction
+
 import torch
 
 from vllm_plugin_zero.cpu.stage_kernels.text_drafts import share as share_on_cpu
@@ -86,8 +89,7 @@ def prepare(width):
         seq_lens=ints(0, 9, BATCH),
         query_start_loc=ints(1, 9, BATCH + 1),
     )
-    limits = buffers.Limits(*(ints(0, 2, ROWS) for _ in buffers.Limits._fields))
-    return shape(width), batch(width), requests(width + 1), limits, inputs
+    return batch(width), requests(width + 1), ints(0, 2, ROWS), inputs, width
 
 
 def commit(width):
@@ -111,7 +113,7 @@ def commit(width):
         done=torch.zeros(ROWS, dtype=torch.int32),
     )
     proposed = buffers.Proposals(ints(0, width + 2, ROWS), ints(0, 17, ROWS))
-    return shape(width), members, accepted, proposed, state, limits, results(width)
+    return members, accepted, proposed, state, limits, results(width), width
 
 
 def publish(width):
@@ -121,14 +123,13 @@ def publish(width):
 
 
 def void_finished(width):
-    context, queries = longs(0, 99, BATCH * width), longs(0, 99, BATCH * (width + 1))
-    sampled = ints(0, 9, BATCH * width)
-    return rows_with_gaps(), context, width, queries, width + 1, sampled, width
+    return rows_with_gaps(), longs(0, 99, BATCH * width), width
 
 
 def find_states(width):
-    inputs = rows_with_gaps(), ints(1, 33, BATCH), ints(1, 99, BATCH, 4 + width), 8
-    return *inputs, ints(1, 5, ROWS), ints(1, 9, BATCH, width), ints(0, 9, BATCH)
+    table, blocks = ints(1, 99, BATCH, 4 + width), ints(1, 9, BATCH, width)
+    inputs = rows_with_gaps(), ints(1, 33, BATCH), table, table.stride(0), 8
+    return *inputs, ints(1, 5, ROWS), blocks, ints(0, 9, BATCH), width
 
 
 def measure_ngram(width):
@@ -159,7 +160,7 @@ def propose(width):
     if shared.slots:
         unknown = text._replace(known=0 * text.known)
         others = state._replace(token_ids=state.token_ids.roll(1, 0))
-        share_on_cpu(rows, others, unknown, shared, ints(1, 9, ROWS), False)
+        share_on_cpu[BATCH](rows, others, unknown, shared, ints(1, 9, ROWS), False)
     return rows, state, text, shared
 
 
@@ -191,7 +192,7 @@ def keep_named(width):
     ids = ints(0, LARGE_VOCAB, ROWS, 8)
     named = NamedTokens(ints(0, 9, ROWS), ids, values, 8, 3 * width)
     scores = logits(width), torch.randn(BATCH * width, 2)
-    return shape(width), batch(width), *scores, verdict(width), results(width), named
+    return rows_with_gaps(), *scores, verdict(width).lens, results(width), named, width
 
 
 def mask_logits(width):
@@ -222,3 +223,9 @@ KERNELS = {
     for make in makers
 }
 WIDTHS = [1, 2, 5]
+
+
+def launcher(device, module, name, width):
+    kernels = import_module(f"vllm_plugin_zero.{device}.stage_kernels.{module}")
+    kernel, programs = getattr(kernels, name), BATCH * width ** (name == "keep_named")
+    return kernel if isfunction(kernel) else kernel[(programs,)]

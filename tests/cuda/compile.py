@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import tempfile
-from importlib import import_module
 from unittest.mock import patch
 
 import triton
@@ -12,7 +11,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource, make_backend
 from triton.runtime.jit import JITFunction, create_function_from_signature
 
-from tests.cuda.arguments import KERNELS, WIDTHS
+from tests.cuda.arguments import KERNELS, WIDTHS, launcher
 
 
 def launches(module, name, width):
@@ -22,11 +21,8 @@ def launches(module, name, width):
     def capture(kernel, *args, grid, warmup, **kwargs):
         seen.append((kernel, args, kwargs))
 
-    launcher = getattr(
-        import_module(f"vllm_plugin_zero.cuda.stage_kernels.{module}"), name
-    )
     with patch.object(JITFunction, "run", capture):
-        launcher(*KERNELS[module, name](width))
+        launcher("cuda", module, name, width)(*KERNELS[module, name](width))
     return seen
 
 

@@ -4,13 +4,12 @@ import json
 import os
 import subprocess
 import sys
-from importlib import import_module
 
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.cuda.arguments import KERNELS, WIDTHS
+from tests.cuda.arguments import KERNELS, WIDTHS, launcher
 from vllm_plugin_zero.stages.drafters.text import Text
 
 
@@ -32,8 +31,7 @@ def test_each_kernel_equals_its_numba_twin(module, name, width):
         torch.manual_seed(seed)
         before, after = KERNELS[module, name](width), {}
         for device in ("cpu", "cuda"):
-            kernels = import_module(f"vllm_plugin_zero.{device}.stage_kernels.{module}")
-            getattr(kernels, name)(*(args := copy_to(device, before)))
+            launcher(device, module, name, width)(*(args := copy_to(device, before)))
             after[device] = tensors(args)
         torch.testing.assert_close(after["cuda"], after["cpu"])
         with pytest.raises(AssertionError):

@@ -39,7 +39,7 @@ class Device(Protocol):
     host_threads: int
 
     def kernels(self, stage: str) -> ModuleType:
-        """The module with a stage's kernels. Each device has the same functions."""
+        """The module with a stage's kernels. Each device has the same names."""
 
     def host_buffer(self, like: torch.Tensor) -> torch.Tensor:
         """Host memory that copies to and from the device without blocking."""

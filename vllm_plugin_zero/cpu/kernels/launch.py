@@ -95,7 +95,7 @@ class Kernel:
     def __getitem__(self, grid: int | tuple[int, ...]) -> Callable[..., None]:
         if isinstance(grid, int):
             return partial(self._launch, grid, 1, False)
-        items, cost, together = (*grid, 1)[:3]
+        items, cost, together = (*grid, 1, 1)[:3]
         threads = team().size
         most = min(threads * _TASKS_PER_THREAD, max(items // together, threads))
         tasks = min(items, items * cost // _GRAIN, most)

@@ -22,22 +22,7 @@ from vllm_plugin_zero.executor.buffers import (
     Verdict,
 )
 from vllm_plugin_zero.executor.queries import MAX_STOPS
-from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.stop_sequences import MAX_SEQUENCE_LEN
-
-
-def commit(
-    shape: RoundShape,
-    batch: Batch,
-    verdict: Verdict,
-    proposals: Proposals,
-    requests: RequestTensors,
-    limits: Limits,
-    results: Results,
-) -> None:
-    _commit[shape.batch_size](
-        batch, verdict, proposals, requests, limits, results, shape.width
-    )
 
 
 @inlined
@@ -56,7 +41,7 @@ def _ends_in_stop(stops: Pointer, last: Pointer, output_len: int) -> bool:
 
 
 @kernel
-def _commit(
+def commit(
     start: int,
     stop: int,
     batch: Batch,

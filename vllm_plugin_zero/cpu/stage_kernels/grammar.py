@@ -13,12 +13,6 @@ def mask_logits(logits: Logits, mask_rows: torch.Tensor, masks: torch.Tensor) ->
     _mask_logits[len(logits.data)](logits, mask_rows, masks, masks.stride(0))
 
 
-def report_progress(
-    rows: torch.Tensor, requests: RequestTensors, progress: torch.Tensor
-) -> None:
-    _report_progress[len(rows)](rows, requests, progress)
-
-
 @kernel
 def _mask_logits(
     start: int, stop: int, logits: Logits, mask_rows: Pointer, masks: Pointer, words: int
@@ -32,7 +26,7 @@ def _mask_logits(
 
 
 @kernel
-def _report_progress(
+def report_progress(
     start: int, stop: int, rows: Pointer, requests: RequestTensors, progress: Pointer
 ) -> None:
     drafts = requests.num_drafts

@@ -1,30 +1,13 @@
 """Numba kernels for `stages/options/logprobs.py`."""
 
-import torch
-
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, load
-from vllm_plugin_zero.executor.buffers import COUNT, Batch, Logits, Results, Verdict
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.buffers import COUNT, Logits, Results
 from vllm_plugin_zero.stages.options.logprobs import NamedTokens
 
 
-def keep_named(
-    shape: RoundShape,
-    batch: Batch,
-    logits: Logits,
-    normalisers: torch.Tensor,
-    verdict: Verdict,
-    results: Results,
-    named: NamedTokens,
-) -> None:
-    _keep_named[shape.tokens](
-        batch.live_rows, logits, normalisers, verdict.lens, results, named, shape.width
-    )
-
-
 @kernel
-def _keep_named(
+def keep_named(
     start: int,
     stop: int,
     live_rows: Pointer,

@@ -1,25 +1,11 @@
 """Numba kernels for `stages/drafters/history.py`."""
 
-import torch
-
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer
 
 
-def measure_ngram(
-    rows: torch.Tensor,
-    scores: torch.Tensor,
-    total_len: torch.Tensor,
-    lens: torch.Tensor,
-    matches: torch.Tensor,
-    num_scores: int,
-    radix: int,
-) -> None:
-    _measure_ngram[len(rows)](rows, scores, total_len, lens, matches, num_scores, radix)
-
-
 @kernel
-def _measure_ngram(
+def measure_ngram(
     start: int,
     stop: int,
     rows: Pointer,

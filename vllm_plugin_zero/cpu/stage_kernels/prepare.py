@@ -2,22 +2,11 @@
 
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at
-from vllm_plugin_zero.executor.buffers import Batch, Limits, ModelInputs, RequestTensors
-from vllm_plugin_zero.executor.shapes import RoundShape
-
-
-def prepare(
-    shape: RoundShape,
-    batch: Batch,
-    requests: RequestTensors,
-    limits: Limits,
-    inputs: ModelInputs,
-) -> None:
-    _prepare[shape.batch_size](batch, requests, limits.done, inputs, shape.width)
+from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors
 
 
 @kernel
-def _prepare(
+def prepare(
     start: int,
     stop: int,
     batch: Batch,

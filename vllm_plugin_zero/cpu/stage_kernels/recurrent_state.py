@@ -1,27 +1,13 @@
 """Numba kernels for `stages/core/recurrent_state.py`."""
 
-import torch
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 from vllm_plugin_zero.cpu.kernels.launch import kernel
 from vllm_plugin_zero.cpu.kernels.pointers import Pointer
 
 
-def find_states(
-    live_rows: torch.Tensor,
-    seq_lens: torch.Tensor,
-    table: torch.Tensor,
-    block_size: int,
-    accepted_by_row: torch.Tensor,
-    blocks: torch.Tensor,
-    accepted: torch.Tensor,
-) -> None:
-    inputs = live_rows, seq_lens, table, table.stride(0), block_size, accepted_by_row
-    _find_states[len(live_rows)](*inputs, blocks, accepted, blocks.shape[1])
-
-
 @kernel
-def _find_states(
+def find_states(
     start: int,
     stop: int,
     live_rows: Pointer,

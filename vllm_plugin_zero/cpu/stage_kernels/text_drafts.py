@@ -29,21 +29,6 @@ def propose(
     _propose[len(rows), 4 * text.searched](rows, requests, text, shared)
 
 
-def share(
-    rows: torch.Tensor,
-    requests: RequestTensors,
-    text: Text,
-    shared: Shared,
-    prompt_len: torch.Tensor,
-    clears: bool,
-) -> None:
-    _share[len(rows)](rows, requests, text, shared, prompt_len, int(clears))
-
-
-def count_accepted(candidates: torch.Tensor, verdict: Verdict) -> None:
-    _count_accepted[len(verdict.lens)](candidates, verdict)
-
-
 @inlined
 def _most_alike(tokens: Pointer, length: int, tail: Pointer) -> int:
     """The best place's score, above its position. `tail` is the end, reversed."""
@@ -127,7 +112,7 @@ def _propose(
 
 
 @kernel
-def _share(
+def share(
     start: int,
     stop: int,
     rows: Pointer,
@@ -155,7 +140,7 @@ def _share(
 
 
 @kernel
-def _count_accepted(start: int, stop: int, candidates: Pointer, verdict: Verdict) -> None:
+def count_accepted(start: int, stop: int, candidates: Pointer, verdict: Verdict) -> None:
     for i in range(start, stop):
         first, kept = i * verdict.stride, 1
         while (

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
 from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.buffers import (
     Batch,
@@ -13,7 +14,6 @@ from vllm_plugin_zero.executor.buffers import (
     Verdict,
 )
 from vllm_plugin_zero.executor.queries import MAX_STOPS
-from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.stop_sequences import MAX_SEQUENCE_LEN
 
 _COUNT = tl.constexpr(buffers.COUNT)
@@ -30,22 +30,9 @@ _STOPS = tl.constexpr(MAX_STOPS)
 _STOP_LEN = tl.constexpr(MAX_SEQUENCE_LEN)
 
 
-def commit(
-    shape: RoundShape,
-    batch: Batch,
-    verdict: Verdict,
-    proposals: Proposals,
-    requests: RequestTensors,
-    limits: Limits,
-    results: Results,
-) -> None:
-    groups = batch, verdict, proposals, requests, limits, results
-    block = triton.next_power_of_2(shape.width)
-    _commit[(shape.batch_size,)](*groups, shape.width, block, num_warps=1)
-
-
+@one_warp(lanes="width")
 @triton.jit
-def _commit(
+def commit(
     batch: Batch,
     verdict: Verdict,
     proposals: Proposals,

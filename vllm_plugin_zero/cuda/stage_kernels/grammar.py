@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
 from vllm_plugin_zero.executor.buffers import Logits, RequestTensors
 from vllm_plugin_zero.stages.grammar.stage import RECENT
 
@@ -15,13 +16,6 @@ def mask_logits(logits: Logits, mask_rows: torch.Tensor, masks: torch.Tensor) ->
     block = min(_BLOCK, triton.next_power_of_2(logits.vocab_size))
     grid = len(logits.data), triton.cdiv(logits.vocab_size, block)
     _mask_logits[grid](logits, mask_rows, masks, masks.stride(0), block)
-
-
-def report_progress(
-    rows: torch.Tensor, requests: RequestTensors, progress: torch.Tensor
-) -> None:
-    block = triton.next_power_of_2(requests.num_drafts)
-    _report_progress[(len(rows),)](rows, requests, progress, block, num_warps=1)
 
 
 @triton.jit
@@ -42,8 +36,9 @@ def _mask_logits(
     tl.store(logits.data + place * logits.stride + ids, float("-inf"), mask=forbidden)
 
 
+@one_warp(lanes="requests.num_drafts")
 @triton.jit
-def _report_progress(
+def report_progress(
     rows: tl.tensor, requests: RequestTensors, progress: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
     i, drafts = tl.program_id(0), requests.num_drafts

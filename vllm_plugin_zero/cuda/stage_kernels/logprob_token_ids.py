@@ -1,34 +1,19 @@
 """Triton kernels for `stages/options/logprobs.py`."""
 
-import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
 from vllm_plugin_zero.executor import buffers
-from vllm_plugin_zero.executor.buffers import Batch, Logits, Results, Verdict
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.buffers import Logits, Results
 from vllm_plugin_zero.stages.options.logprobs import NamedTokens
 
 _COUNT = tl.constexpr(buffers.COUNT)
 
 
-def keep_named(
-    shape: RoundShape,
-    batch: Batch,
-    logits: Logits,
-    normalisers: torch.Tensor,
-    verdict: Verdict,
-    results: Results,
-    named: NamedTokens,
-) -> None:
-    groups = batch.live_rows, logits, normalisers, verdict.lens, results, named
-    _keep_named[(shape.tokens,)](
-        *groups, shape.width, triton.next_power_of_2(named.most_ids)
-    )
-
-
+@one_warp(lanes="named.most_ids")
 @triton.jit
-def _keep_named(
+def keep_named(
     live_rows: tl.tensor,
     logits: Logits,
     normalisers: tl.tensor,

@@ -1,27 +1,14 @@
 """Triton kernels for `stages/drafters/history.py`."""
 
-import torch
 import triton
 import triton.language as tl
 
-
-def measure_ngram(
-    rows: torch.Tensor,
-    scores: torch.Tensor,
-    total_len: torch.Tensor,
-    lens: torch.Tensor,
-    matches: torch.Tensor,
-    num_scores: int,
-    radix: int,
-) -> None:
-    block = triton.next_power_of_2(num_scores)
-    _measure_ngram[(len(rows),)](
-        rows, scores, total_len, lens, matches, num_scores, radix, block, num_warps=1
-    )
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
 
 
+@one_warp(lanes="num_scores")
 @triton.jit
-def _measure_ngram(
+def measure_ngram(
     rows: tl.tensor,
     scores: tl.tensor,
     total_len: tl.tensor,

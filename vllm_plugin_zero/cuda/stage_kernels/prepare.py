@@ -3,25 +3,13 @@
 import triton
 import triton.language as tl
 
-from vllm_plugin_zero.executor.buffers import Batch, Limits, ModelInputs, RequestTensors
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
+from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors
 
 
-def prepare(
-    shape: RoundShape,
-    batch: Batch,
-    requests: RequestTensors,
-    limits: Limits,
-    inputs: ModelInputs,
-) -> None:
-    block = triton.next_power_of_2(shape.width)
-    _prepare[(shape.batch_size,)](
-        batch, requests, limits.done, inputs, shape.width, block, num_warps=1
-    )
-
-
+@one_warp(lanes="width")
 @triton.jit
-def _prepare(
+def prepare(
     batch: Batch,
     requests: RequestTensors,
     done: tl.tensor,

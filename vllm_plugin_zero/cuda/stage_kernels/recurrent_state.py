@@ -1,31 +1,17 @@
 """Triton kernels for `stages/core/recurrent_state.py`."""
 
-import torch
 import triton
 import triton.language as tl
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
+
 _NULL = tl.constexpr(NULL_BLOCK_ID)
 
 
-def find_states(
-    live_rows: torch.Tensor,
-    seq_lens: torch.Tensor,
-    table: torch.Tensor,
-    block_size: int,
-    accepted_by_row: torch.Tensor,
-    blocks: torch.Tensor,
-    accepted: torch.Tensor,
-) -> None:
-    inputs = live_rows, seq_lens, table, table.stride(0), block_size, accepted_by_row
-    states = blocks.shape[1]
-    _find_states[(len(live_rows),)](
-        *inputs, blocks, accepted, states, triton.next_power_of_2(states), num_warps=1
-    )
-
-
+@one_warp(lanes="states")
 @triton.jit
-def _find_states(
+def find_states(
     live_rows: tl.tensor,
     seq_lens: tl.tensor,
     table: tl.tensor,

@@ -4,6 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
+from vllm_plugin_zero.cuda.stage_kernels import one_warp
 from vllm_plugin_zero.executor.buffers import RequestTensors, Verdict
 from vllm_plugin_zero.stages.drafters import text as layout
 from vllm_plugin_zero.stages.drafters.text import Shared, Text
@@ -27,22 +28,6 @@ def propose(
     _propose[(len(rows),)](
         rows, requests, text, shared, shared.slots > 0, block, num_warps=block // 256 or 1
     )
-
-
-def share(
-    rows: torch.Tensor,
-    requests: RequestTensors,
-    text: Text,
-    shared: Shared,
-    prompt_len: torch.Tensor,
-    clears: bool,
-) -> None:
-    _share[(len(rows),)](rows, requests, text, shared, prompt_len, clears, num_warps=1)
-
-
-def count_accepted(candidates: torch.Tensor, verdict: Verdict) -> None:
-    block = triton.next_power_of_2(verdict.stride)
-    _count_accepted[(len(verdict.lens),)](candidates, verdict, block, num_warps=1)
 
 
 @triton.jit
@@ -120,8 +105,9 @@ def _propose(
     tl.store(text.matches + row, match)
 
 
+@one_warp()
 @triton.jit
-def _share(
+def share(
     rows: tl.tensor,
     requests: RequestTensors,
     text: Text,
@@ -132,10 +118,8 @@ def _share(
     row = tl.load(rows + tl.program_id(0))
     if row < 0:
         return
-    history, back = (
-        requests.token_ids + row * requests.max_model_len,
-        tl.arange(0, _REACH),
-    )
+    history = requests.token_ids + row * requests.max_model_len
+    back = tl.arange(0, _REACH)
     first = tl.maximum(tl.load(text.known + row), tl.load(prompt_len + row))
     for place in range(first, tl.load(requests.total_len + row)):
         tail = tl.load(history + place - 1 - back, mask=back < place, other=-1)
@@ -146,8 +130,9 @@ def _share(
             tl.atomic_max(slots, (checks << 32) | tl.load(history + place), mask=held)
 
 
+@one_warp(lanes="verdict.stride")
 @triton.jit
-def _count_accepted(candidates: tl.tensor, verdict: Verdict, BLOCK: tl.constexpr) -> None:
+def count_accepted(candidates: tl.tensor, verdict: Verdict, BLOCK: tl.constexpr) -> None:
     i, j = tl.program_id(0), tl.arange(0, BLOCK)
     places, has_draft = i * verdict.stride + j, j + 1 < verdict.stride
     drawn = tl.load(verdict.token_ids + places, mask=has_draft, other=0)

@@ -16,12 +16,12 @@ class Commit(VllmStage):
     fields = "max_tokens", "stop_token_ids", "ignore_eos", "extra_args"
 
     def run(self, state: RoundState) -> None:
-        self.kernels(self.name).commit(
-            state.shape,
+        self.kernels(self.name).commit[(state.shape.batch_size,)](
             state.batch,
             state.verdict,
             Proposals(state.context.proposal_lens, state.context.matches),
             self.requests,
             self.queries.limits,
             self.workspace.results,
+            state.shape.width,
         )

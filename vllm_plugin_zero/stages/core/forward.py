@@ -22,8 +22,9 @@ class Prepare(VllmStage):
     name = "prepare"
 
     def run(self, state: RoundState) -> None:
-        self.kernels(self.name).prepare(
-            state.shape, state.batch, self.requests, self.queries.limits, state.inputs
+        shape, done = state.shape, self.queries.limits.done
+        self.kernels(self.name).prepare[(shape.batch_size,)](
+            state.batch, self.requests, done, state.inputs, shape.width
         )
         state.model_inputs = {
             "input_ids": state.inputs.input_ids,

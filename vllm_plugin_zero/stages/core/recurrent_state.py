@@ -51,14 +51,17 @@ class RecurrentState(BatchStage):
             batch, None, engine.kv_cache_config, self.requests.num_computed
         )
         for group, blocks in self._groups:
-            self.kernels("recurrent_state").find_states(
+            table = engine.block_tables.input_block_tables[group.kv_cache_group_id]
+            self.kernels("recurrent_state").find_states[(len(live_rows),)](
                 live_rows,
                 state.inputs.seq_lens,
-                engine.block_tables.input_block_tables[group.kv_cache_group_id],
+                table,
+                table.stride(0),
                 group.kv_cache_spec.block_size,
                 engine.model_state.num_accepted_tokens_gpu,
                 blocks,
                 self._accepted,
+                blocks.shape[1],
             )
             metadata = state.attention.attn_metadata[group.layer_names[0]]
             self._point(metadata, blocks[: len(live_rows)], state.inputs.query_start_loc)

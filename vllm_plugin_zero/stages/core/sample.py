@@ -34,7 +34,7 @@ class Sample(VllmStage):
                 # Each position is drawn with its own noise, as in a plain step. So the
                 # tokens up to the first that differs from its draft are a plain step's.
                 count_accepted = self.kernels("text_drafts").count_accepted
-                count_accepted(state.batch.candidates, state.verdict)
+                count_accepted[(shape.batch_size,)](state.batch.candidates, state.verdict)
         context.accepted_seq_ids = state.batch.live_rows
 
     def _draw(self, state: RoundState) -> torch.Tensor:

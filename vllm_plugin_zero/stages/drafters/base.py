@@ -66,7 +66,7 @@ class Drafter(BatchStage):
     def publish(self, rows: torch.Tensor, count: int) -> None:
         """Hand the latest `count` proposals to the next round. The rest become -1."""
         drafts, lens = self.proposals(rows)
-        self.kernels("drafter").publish(
+        self.kernels("drafter").publish[(len(rows),)](
             rows, drafts, lens, count, self.requests, self.workspace.context.proposal_lens
         )
 

@@ -80,12 +80,8 @@ class BlockDrafter(ModelDrafter):
         )
         # That kernel cannot skip a request. A finished one is at position 0, and would
         # overwrite its prompt's keys, which other requests may share.
-        self.kernels("drafter").void_finished(
-            state.batch.live_rows,
-            context_slots,
-            state.shape.width,
-            query_slots,
-            own.num_query_per_req,
-            own.sample_idx_mapping,
-            own.num_speculative_steps,
-        )
+        rows = state.batch.live_rows
+        void = self.kernels("drafter").void_finished[(len(rows),)]
+        void(rows, context_slots, state.shape.width)
+        void(rows, query_slots, own.num_query_per_req)
+        void(rows, own.sample_idx_mapping, own.num_speculative_steps)

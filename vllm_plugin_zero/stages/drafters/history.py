@@ -48,13 +48,13 @@ class NgramDrafter(HistoryDrafter):
 
     def proposals(self, rows: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         speculator = self.speculator
-        self.kernels("ngram").measure_ngram(
+        self.kernels("ngram").measure_ngram[(len(rows),)](
             rows,
-            scores=speculator.scratch,
-            total_len=self.requests.total_len,
-            lens=self._lens,
-            matches=self.workspace.context.matches,
-            num_scores=speculator.n_blocks,
-            radix=speculator.max_model_len + 1,
+            speculator.scratch,
+            self.requests.total_len,
+            self._lens,
+            self.workspace.context.matches,
+            speculator.n_blocks,
+            speculator.max_model_len + 1,
         )
         return speculator.drafts, self._lens

@@ -94,8 +94,10 @@ class TextDrafts(VllmStage):
         if self._shared.slots:
             # Clear the slots, and then let the largest entry win, so that the table does
             # not depend on the order of the writes.
-            for clears in (True, False):
-                self._kernels.share(*arguments, self.queries.prompt_len, clears)
+            for clears in (1, 0):
+                self._kernels.share[(len(rows),)](
+                    *arguments, self.queries.prompt_len, clears
+                )
         elif len(rows) > self.engine.largest_drafting_batch:
             return
         self._kernels.propose(*arguments)

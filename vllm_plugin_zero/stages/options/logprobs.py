@@ -123,14 +123,14 @@ class LogprobTokenIds(VllmStage):
         return Trial({"logprob_token_ids": [1, 0]})
 
     def run(self, state: RoundState) -> None:
-        self.kernels(self.name).keep_named(
-            state.shape,
-            state.batch,
+        self.kernels(self.name).keep_named[(state.shape.tokens,)](
+            state.batch.live_rows,
             reported_logits(self.engine, state),
             state.log_normalisers,
-            state.verdict,
+            state.verdict.lens,
             self.workspace.results,
             self._named,
+            state.shape.width,
         )
 
     def collect(
