@@ -1,6 +1,5 @@
 """Decides whether the plugin takes part in this process, and on which platform."""
 
-import logging
 import multiprocessing
 import os
 import sys
@@ -69,6 +68,8 @@ def activate() -> None:
     from vllm import envs
     from vllm.platforms import current_platform
 
+    from vllm_plugin_zero.cpu.quantization import config as quantization
+
     # vLLM hashes these getters' values into its torch.compile cache key, and
     # no switch changes the compiled model.
     envs.environment_variables.update(dict.fromkeys(SWITCH_VARIABLES, lambda: None))
@@ -80,8 +81,7 @@ def activate() -> None:
             "No accelerator was found, so vllm-plugin-zero runs vLLM on the CPU. "
             "If this machine has a GPU, check its driver with nvidia-smi."
         )
-        _prefer_fused_llama()
-        logging.getLogger("vllm.config.vllm").addFilter(_is_not_about_inductor)
+        current_platform.activate()
     elif switches.overhead and not ours:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
@@ -97,26 +97,19 @@ def activate() -> None:
         stop_sequences.apply()
         stop_sequences.check_before_streaming()
     _install_metrics()
-    _register_quantization()
+    quantization.register()  # Everywhere, so that other platforms say why they refuse it.
 
 
 def _patch_for_our_platforms() -> None:
     from vllm_plugin_zero.metrics.patches import stat_loggers
-    from vllm_plugin_zero.serving import (
-        admission,
-        failed_requests,
-        handlers,
-        start,
-        stop_sequences,
-    )
+    from vllm_plugin_zero.serving import admission, failed_requests, start, stop_sequences
     from vllm_plugin_zero.upstream import patches
 
     patches.apply()
-    start.keep_quiet_about_our_scheduler()
+    start.apply()
     stop_sequences.apply()
     admission.apply()
     failed_requests.apply()
-    handlers.apply()
     stat_loggers.apply()
 
 
@@ -129,31 +122,6 @@ def _install_metrics() -> None:
         from vllm_plugin_zero.metrics.patches import llm_metrics
 
         llm_metrics.apply()
-
-
-def _register_quantization() -> None:
-    """On every platform, so that the others can say why they refuse it."""
-    from vllm_plugin_zero.cpu.quantization import config
-
-    config.register()
-
-
-def _prefer_fused_llama() -> None:
-    """Use vLLM's own Llama, whose rotary embedding and residual norm are one call.
-
-    By default vLLM runs Llama through transformers and leaves those fusions to
-    torch.compile, which the CPU platform does without.
-    """
-    from vllm import ModelRegistry
-
-    ModelRegistry.register_model(
-        "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
-    )
-
-
-def _is_not_about_inductor(record: logging.LogRecord) -> bool:
-    """vLLM would blame the user's settings for the CPU platform's lack of Inductor."""
-    return not str(record.msg).startswith("Inductor compilation was disabled by user")
 
 
 def rival_plugins() -> dict[str, bool]:

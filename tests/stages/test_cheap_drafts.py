@@ -176,7 +176,7 @@ def test_a_copy_that_fails_costs_only_its_gain(tmp_path, zero_log, kernel, fault
         engine.bursts_of(8, K),
     ):
         assert acceptance(engine, greedy(20)) > 0.9
-    assert f"Drafts keep their full head: {cause}" in zero_log.text
+    assert f"the 4-bit draft head failed: {cause}" in zero_log.text
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """The platform that runs vLLM's GPU model runner on a CPU, from the PyPI wheel."""
 
+import logging
 from typing import TYPE_CHECKING, Any
 
 from vllm.platforms.cpu import CpuPlatform
@@ -19,6 +20,20 @@ class ZeroCpuPlatform(CpuPlatform):
     simple_compile_backend = "eager"
     steps_block_host = True
     pacer = "vllm_plugin_zero.cpu.pacing.SharedCoresPacer"
+
+    @staticmethod
+    def activate() -> None:
+        from vllm import ModelRegistry
+
+        # By default vLLM runs Llama through transformers, and leaves it to torch.compile
+        # to fuse the rotary embedding and the residual norm. Its own class fuses them.
+        ModelRegistry.register_model(
+            "LlamaForCausalLM", "vllm.model_executor.models.llama:LlamaForCausalLM"
+        )
+        # vLLM would blame the user's settings for this platform's lack of Inductor.
+        logging.getLogger("vllm.config.vllm").addFilter(
+            lambda record: "Inductor compilation was disabled" not in str(record.msg)
+        )
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

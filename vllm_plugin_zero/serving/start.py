@@ -1,4 +1,4 @@
-"""Keeps the plugin from changing how a server starts, where it has no reason to."""
+"""Patches how a server starts."""
 
 from collections.abc import Callable
 from importlib import import_module
@@ -6,15 +6,26 @@ from typing import Any
 
 from vllm.config import SchedulerConfig
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.engine.async_llm import AsyncLLM
 
 from vllm_plugin_zero.engine.setup import SCHEDULER
 from vllm_plugin_zero.hijack import apply_hijack
 from vllm_plugin_zero.upstream import names
 
 
-def keep_quiet_about_our_scheduler() -> None:
+def apply() -> None:
+    reason = "spare `LLM` and the workers the second that importing the handlers takes"
+    apply_hijack(AsyncLLM, "__init__", _init, mode="wrap", reason=reason)
     reason = "the warning about a scheduler without async scheduling is untrue of ours"
     apply_hijack(SchedulerConfig, "get_scheduler_cls", _ours, mode="wrap", reason=reason)
+
+
+def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+    from vllm_plugin_zero.serving import stream_status, token_by_token
+
+    stream_status.apply()
+    token_by_token.apply()
+    original(self, *args, **kwargs)
 
 
 def _ours(original: Callable[..., type], self: SchedulerConfig) -> type:

@@ -63,8 +63,7 @@ class RecordingRunner(BaseRunner):
         try:
             TensorParallelRanks().attempt(self._pack_draft_head)
         except Exception as error:
-            self._stop_if_damaged("the 4-bit draft head failed", error)
-            logger.warning("Drafts keep their full head: %s", error, exc_info=True)
+            self._fall_back("the 4-bit draft head failed", error)
             self.draft_head = None
         # vLLM sizes the KV cache by what this leaves.
         self.model_memory_usage += self.draft_head.nbytes if self.draft_head else 0
@@ -105,8 +104,7 @@ class RecordingRunner(BaseRunner):
             self.executor.drain()
             self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
         except Exception as error:
-            self._stop_if_damaged(failure, error)
-            logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
+            self._fall_back(failure, error)
             self.blocker = failure
             self._stop_executor()
 
@@ -121,23 +119,22 @@ class RecordingRunner(BaseRunner):
             failure = "their self-check failed"
             ranks.attempt(partial(check_own_drafts, self, sizes, trials, ranks))
         except Exception as error:
-            self._stop_if_damaged(f"no drafts, as {failure}", error)
-            message = "vllm-plugin-zero: no drafts, as %s: %s"
-            logger.warning(message, failure, error, exc_info=True)
+            self._fall_back(f"no drafts, as {failure}", error)
             self.drafts_blocker = failure
 
     def _make_executor(self, own_sizes: dict[int, list[int]]) -> None:
         self.pipeline, self.executor = make_executor(self, self.zero_device, own_sizes)
         self.custom_processors = CustomProcessors(self.sampler)
 
-    def _stop_if_damaged(self, failure: str, error: Exception) -> None:
-        """All ranks stop if one of them cannot fall back."""
+    def _fall_back(self, failure: str, error: Exception) -> None:
+        """Warn of a failure, or stop all ranks if one of them cannot go on."""
         for damage in TensorParallelRanks().gather(self.zero_device.damage()):
             if damage is not None:
                 raise RuntimeError(
                     f"vllm-plugin-zero: {failure}, and stock steps cannot run either, "
                     f"since {damage}. Start with VLLM_ZERO_OVERHEAD=0. The cause: {error}"
                 ) from error
+        logger.warning("vllm-plugin-zero: %s: %s", failure, error, exc_info=True)
 
     def _stop_executor(self) -> None:
         if self.executor is not None:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from vllm_plugin_zero.cpu.kernels.launch import Kernel
 from vllm_plugin_zero.cpu.refusals import refusal
-from vllm_plugin_zero.upstream.kernels import ORIGINALS, Original
+from vllm_plugin_zero.upstream.kernels import ORIGINALS, TILE_SIZE, Original
 
 F = TypeVar("F", bound=Callable[..., Any])
 _GRID = "grid_rows", "grid_columns"
@@ -80,6 +80,7 @@ def fit(
 
 def _check(original: Original, ours: Collection[str], theirs: Collection[str]) -> None:
     known = {*ours, *original.ignored.split(), *original.declined.split()}
+    known.update(filter(TILE_SIZE.fullmatch, theirs))
     for names, problem in (
         ({*theirs} - known, "whose stand-in does not know"),
         ({*ours} - {*theirs, *original.added}, "which no longer takes"),

@@ -13,6 +13,7 @@ from vllm import SamplingParams
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.messages import StepPlan
 from vllm_plugin_zero.executor.recordings import Ranks
+from vllm_plugin_zero.hijack import hijacked
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.core.base import Trial
 from vllm_plugin_zero.upstream.runner import BaseRunner
@@ -160,7 +161,10 @@ def _decode_both(
 
     def run_stock_steps(lengths: list[int]) -> None:
         wanted = [*zip(stock, lengths, strict=True)]
-        with _processed_logprobs(runner), batch.admitted(stock):
+        mode = runner.sampler.logprobs_mode.replace("raw", "processed")
+        reason = "judge a near-tie after biases and penalties"
+        processed = hijacked(runner.sampler, "logprobs_mode", mode, reason=reason)
+        with processed, batch.admitted(stock):
             while behind := [r for r, length in wanted if len(r.tokens) < length]:
                 batch.decode(behind)
 
@@ -195,14 +199,3 @@ def _oracle(runner: BaseRunner, trial: Trial) -> dict[str, Any]:
     if "logprob_token_ids" in options:
         return options
     return options | {"logprobs": min(_ALTERNATIVES, runner.vocab_size)}
-
-
-@contextmanager
-def _processed_logprobs(runner: BaseRunner) -> Iterator[None]:
-    """A near-tie must be judged after biases and penalties."""
-    mode = runner.sampler.logprobs_mode
-    runner.sampler.logprobs_mode = mode.replace("raw", "processed")
-    try:
-        yield
-    finally:
-        runner.sampler.logprobs_mode = mode
