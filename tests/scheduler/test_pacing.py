@@ -93,7 +93,7 @@ def test_no_rounds_stand_before_a_prefill_that_would_wait_for_them():
     assert sum(map(bool, counts[40:])) <= 5
     # They return once the host no longer waits.
     play(pacer := make(GapPacer), noisy(12, 400), leads=True, synchronises=True)
-    assert min(play(pacer, noisy(12, 120), leads=True)[-10:]) > 7
+    assert min(play(pacer, noisy(12, 420), leads=True)[-10:]) > 7
 
 
 @pytest.mark.parametrize(
@@ -116,6 +116,17 @@ def test_a_slow_host_hands_out_a_first_token_before_it_launches_more(
     stock = StockStep(True, None)
     pacer.observe(step, SimpleNamespace(rounds=None, stock=stock, host_may_have_waited=0))
     assert pacer.may_schedule(True)
+
+
+@pytest.mark.parametrize("synchronises", [False, True])
+def test_behind_a_queue_a_first_token_goes_first_only_if_that_costs_no_rounds(
+    synchronises,
+):
+    play(pacer := make(GapPacer), [12] * 30, leads=False)
+    play(pacer, [12] * 30, leads=True, synchronises=synchronises)
+    pacer.queues.waiting.append("b")
+    pacer.scheduled(SimpleNamespace(scheduled_new_reqs=["a"]))
+    assert pacer.may_schedule(True) != synchronises
 
 
 @pytest.mark.parametrize(("waited", "leads"), [(0, False), (3, True)])

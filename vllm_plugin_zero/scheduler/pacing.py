@@ -22,7 +22,7 @@ _SHRINK = {False: 0.985, True: 0.97}
 # step in which a round too many delays a first token.
 _TOLERATED, _TOLERATED_FOR_FIRST_TOKEN = 1 / 8, 1 / 3
 # After rounds have hidden nothing, so many stock steps go without: first, and at most.
-_FIRST_REST, _LONGEST_REST = 6, 96
+_FIRST_REST, _LONGEST_REST = 6, 384
 _STEPS_UNTIL_REPORT = 3
 # A host whose step takes so many rounds hands out first tokens before it launches more.
 _SLOW_HOST = 1.5
@@ -132,7 +132,9 @@ class GapPacer(Pacer):
 
     def may_schedule(self, bursts: bool) -> bool:
         is_slow = self._last and self.lengths[False] > _SLOW_HOST * self._last.one_round
-        self._held |= bool(self._admitting and is_slow and not self.queues.waiting)
+        # Behind a queue, the wait would cost rounds, unless stock steps get none anyway.
+        is_cheap = not self.queues.waiting or self._rest > 0
+        self._held |= bool(self._admitting and is_slow and is_cheap)
         return not self._held
 
     def scheduled(self, step: SchedulerOutput) -> None:
@@ -198,7 +200,7 @@ class GapPacer(Pacer):
                 self._rest = self._last_rest = 0
             elif busy > length * 3 / 4 and self._rest <= _STEPS_UNTIL_REPORT:
                 # The host waited for the rounds, since no limit had cut them short.
-                longer = min(4 * self._last_rest, _LONGEST_REST)
+                longer = min(8 * self._last_rest, _LONGEST_REST)
                 self._rest = self._last_rest = longer or _FIRST_REST
             if unhidden > report.one_round / 2:
                 return
