@@ -139,6 +139,20 @@ def test_rounds_fill_the_wait_before_a_pass_that_outlasts_its_launch(waited, lea
     assert min(pacer.round_limits(STEP, 8, 0, True).values()) == waited
 
 
+def test_a_short_wait_after_the_leading_rounds_does_not_feed_their_number():
+    """With LoRA, a fast host waits for the rounds and then soon launches the pass."""
+    pacer, counts = make(GapPacer), []
+    pacer.lengths[True] = 3 * ROUND
+    stock = StockStep(True, None, waited=0.45 * ROUND)
+    for _ in range(40):
+        counts.append(n := min(pacer.round_limits(STEP, 8, 0, True).values()))
+        timing, spans = Timing(n * ROUND, 0), [Span(0, n, n * ROUND)]
+        rounds = SimpleNamespace(timing=timing, number=n, spans=spans, members="8" * 8)
+        record = {"rounds": rounds if n else None, "host_may_have_waited": False}
+        pacer.observe(STEP, SimpleNamespace(stock=stock, **record))
+    assert max(counts) == counts[0] == 2
+
+
 def test_a_wait_before_each_burst_does_not_feed_its_length():
     assert max(play(make(GapPacer), [6] * 400, leads=False, synchronises=True)) <= 6
 

@@ -194,6 +194,7 @@ class GapPacer(Pacer):
     def _learn(self, report: _Report, waited: float, counts: bool) -> None:
         leads, busy = report.stock > 0, report.rounds + report.stock
         length, needed = self.lengths[leads], self._needed[leads]
+        idle = report.idle + waited * counts
         if leads and report.rounds:
             unhidden = 0 if report.overlapped else report.idle + waited
             if unhidden < max(report.rounds / 4, report.one_round / 2):
@@ -204,7 +205,7 @@ class GapPacer(Pacer):
                 self._rest = self._last_rest = longer or _FIRST_REST
             if unhidden > report.one_round / 2:
                 return
-        idle = report.idle + waited * counts
+            idle *= report.overlapped  # Otherwise any number of rounds might leave it.
         needed.append(busy + idle if idle > report.tolerated else 0)
         self.lengths[leads] = max(median(needed), length * _SHRINK[leads])
 
