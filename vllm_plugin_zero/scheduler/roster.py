@@ -22,7 +22,8 @@ class Roster:
         self._reasoning: dict[str, Reasoning] = {}
 
     def __len__(self) -> int:
-        return len(set().union(*vars(self).values()))
+        others = self.stock_only, self.guided, self.preparing, self._reasoning
+        return len(self.seeded.union(*others))
 
     def add(self, request: Request, blocker: str | None) -> None:
         if blocker is not None:
