@@ -22,8 +22,8 @@ def measure(llm: Any, batch: int) -> None:
     from vllm_plugin_zero.worker.ledger import Ledger
 
     parts = {
-        "observe": StepReporter,
-        "conclude": StepReporter,
+        "count": StepReporter,
+        "export": StepReporter,
         "__init__": StepRecord,
         "add": Ledger,
         "record": ZeroMetrics,

@@ -10,7 +10,7 @@ from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.drafters.text import TextDrafts
 from vllm_plugin_zero.stages.options import distribution
-from vllm_plugin_zero.stages.options.logprobs import LogprobTokenIds
+from vllm_plugin_zero.stages.options.logprobs import Logprobs
 
 
 def _scoring(change):
@@ -60,8 +60,18 @@ def outlier(first_token):
     return patch.object(Forward, "run", changed)
 
 
-def named_logprobs(value):
-    return patch.object(LogprobTokenIds, "run", lambda s, _: s.output.fill_(value))
+def _after_logprobs(change):
+    run = Logprobs.run
+    return patch.object(Logprobs, "run", lambda s, state: (run(s, state), change(s)))
+
+
+def named_ids_ignored():
+    """Only the trial with named ids has a third pair in its entries."""
+    return _after_logprobs(lambda stage: stage.output[..., 6].zero_())
+
+
+def nan_logprobs():
+    return _after_logprobs(lambda stage: stage._buffers.floats[..., 2].fill_(torch.nan))
 
 
 def top_k_ignored():

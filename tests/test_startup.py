@@ -78,10 +78,10 @@ def test_stepping_aside_for_another_plugin(tmp_path):
         "from vllm_plugin_zero.hijack import list_hijacks\n"
         "for os.environ['VLLM_ZERO_OVERHEAD'] in '01':\n"
         "    register_general()\n"
-        "from vllm_plugin_zero.metrics.patches import llm_metrics, worker_trace\n"
+        "from vllm_plugin_zero.metrics import llm, worker_trace\n"
         # The metrics are there on every platform, and nothing else is.
         "assert {hijack.target for hijack in list_hijacks()} == {\n"
-        "    llm_metrics.LLM, worker_trace.WorkerWrapperBase}\n",
+        "    llm.LLM, worker_trace.WorkerWrapperBase}\n",
         PYTHONPATH=str(tmp_path),
     )
     assert result.returncode == 0, result.stdout
@@ -112,11 +112,10 @@ def test_with_the_switch_off_a_gpu_gets_only_the_metrics_and_stop_sequences():
     result = run_python(ON_VLLMS_OWN_PLATFORM, VLLM_ZERO_OVERHEAD="0")
     assert result.returncode == 0, result.stdout
     assert set(re.findall(r"patched by vllm_plugin_zero\.(.*)", result.stdout)) == {
-        "metrics.arguments",
-        "metrics.patches.llm_metrics",
-        "metrics.patches.worker_trace",
+        "metrics.llm",
+        "metrics.worker_trace",
         "serving.stop_sequences",
-        "serving.engine_admission",  # Which checks stop sequences behind Rust.
+        "serving.stock_admission",
     }
 
 

@@ -1,16 +1,32 @@
-import pytest
+import json
 
-from vllm_plugin_zero.stop_sequences import OPTION, match, stop_sequences, validate
+import pytest
+from vllm import SamplingParams
+from vllm.exceptions import VLLMValidationError
+from vllm.v1.request import Request
+
+from vllm_plugin_zero.serving.stop_sequences import _check_stop, check_params
+from vllm_plugin_zero.stop_sequences import OPTION, stop_sequences
+
+
+def validate(extra_args, vocab_size):
+    check_params(SamplingParams(extra_args=extra_args), vocab_size)
+
+
+def match(output, value):
+    request = Request("a", [1], SamplingParams(extra_args={OPTION: value}), None)
+    request.append_output_token_ids(output)
+    stopped = _check_stop(lambda *args: False, request, 99)
+    return json.loads(request.stop_reason) if stopped else None
 
 
 @pytest.mark.parametrize("value", [[[1, 2], [3]], "[[1, 2], [3]]", ((1, 2), (3,))])
 def test_lists_tuples_and_json_mean_the_same(value):
     validate({OPTION: value}, vocab_size=10)
-    sequences = stop_sequences({OPTION: value})
-    assert list(match([0, 1, 2], sequences)) == [1, 2]
-    assert list(match([3], sequences)) == [3]
-    assert match([2], sequences) is None
-    assert match([1, 2, 0], sequences) is None
+    assert match([0, 1, 2], value) == [1, 2]
+    assert match([3], value) == [3]
+    assert match([2], value) is None
+    assert match([1, 2, 0], value) is None
 
 
 @pytest.mark.parametrize(
@@ -38,5 +54,5 @@ def test_no_sequences(extra_args):
     ],
 )
 def test_a_malformed_value_names_its_cause(value, cause):
-    with pytest.raises(ValueError, match=cause):
+    with pytest.raises(VLLMValidationError, match=cause):
         validate({OPTION: value}, vocab_size=10)

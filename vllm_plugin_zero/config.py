@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import InitVar, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,14 +23,18 @@ SWITCH_VARIABLES = {
     "VLLM_LATENCY_DEBUG": "latency_debug",
     "VLLM_LATENCY_DEBUG_NO_DEVICE": "latency_debug_no_device",
 }
+_NAMED_AS_IN_VLLM = (
+    *("model", "max_num_batched_tokens", "max_num_seqs", "max_model_len"),
+    *("gpu_memory_utilization", "tensor_parallel_size", "enforce_eager"),
+)
 _MOST_ROUNDS = 256
 # Where bursts last only as long as the host's turn, the limits are mere safeguards.
 _GAP_FILLING_DEFAULTS = {"burst_ms": 250.0, "max_rounds": 64}
 # On a CPU the host's work for a burst, about 2 ms, takes the cores from the model.
 # Whole rounds fill at least half of this budget, which keeps that work under a tenth.
 _SHARED_CORES_DEFAULTS = {"burst_ms": 40.0}
-_TRUE = ("1", "true", "yes", "on")
-_FALSE = ("0", "false", "no", "off")
+_BOOLEANS = dict.fromkeys(["1", "true", "yes", "on"], True)
+_BOOLEANS |= dict.fromkeys(["0", "false", "no", "off"], False)
 
 
 def _require(ok: bool, name: str, value: object, allowed: str) -> None:
@@ -75,7 +80,9 @@ class Switches:
         values = defaults
         for variable, name in SWITCH_VARIABLES.items():
             if text := environ.get(variable, "").strip():
-                values[name] = _parse(text, type(getattr(cls, name)))
+                kind, values[name] = type(getattr(cls, name)), text
+                with suppress(KeyError, ValueError):  # The check rejects what is left.
+                    values[name] = _BOOLEANS[text.lower()] if kind is bool else kind(text)
                 cls._check(name, values[name], label=variable)
         return cls(**values)
 
@@ -89,16 +96,6 @@ class Switches:
         else:
             allowed = "a boolean (1/0, true/false, yes/no, on/off)"
             _require(isinstance(value, bool), label, value, allowed)
-
-
-def _parse(text: str, kind: type) -> Any:
-    """Convert `text`, or leave it as it is for the range check to reject."""
-    if kind is bool:
-        return text.lower() in _TRUE if text.lower() in _TRUE + _FALSE else text
-    try:
-        return kind(text)
-    except ValueError:
-        return text
 
 
 def steps_block_host() -> bool:
@@ -189,16 +186,8 @@ class ZeroConfig:
 
     def llm_kwargs(self) -> dict[str, Any]:
         """Arguments for `vllm.LLM`. The switches travel in the environment."""
-        kwargs = {
-            "model": self.model,
-            "max_num_batched_tokens": self.max_num_batched_tokens,
-            "max_num_seqs": self.max_num_seqs,
-            "max_model_len": self.max_model_len,
-            "gpu_memory_utilization": self.gpu_memory_utilization,
-            "tensor_parallel_size": self.tensor_parallel_size,
-            "enforce_eager": self.enforce_eager,
-            "block_size": self.kvcache_block_size,
-        }
+        kwargs = {name: getattr(self, name) for name in _NAMED_AS_IN_VLLM}
+        kwargs["block_size"] = self.kvcache_block_size
         if self.num_kvcache_blocks != -1:
             kwargs["num_gpu_blocks_override"] = self.num_kvcache_blocks
         return kwargs

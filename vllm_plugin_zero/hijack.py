@@ -1,6 +1,7 @@
 """Reversible patches, for the few places where vLLM offers no hook.
 
-A patch lives with the feature that needs it, in a module with an `apply()`.
+A patch lives with the feature that needs it. A module declares its patches with
+`patches`, and nothing changes until `install` names that module.
 """
 
 import functools
@@ -9,11 +10,13 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from importlib import import_module
 from types import ModuleType
 from typing import Any, Literal, get_args
 from weakref import WeakValueDictionary
 
 Mode = Literal["add", "replace", "wrap"]
+Original = Callable[..., Any]
 _ABSENT: Any = object()
 
 
@@ -41,6 +44,7 @@ class Hijack:
 # freed: it may be a model. `_kept` owns the other records.
 _applied: WeakValueDictionary[tuple[int, str], Hijack] = WeakValueDictionary()
 _kept: set[Hijack] = set()
+_declared: dict[str, list[Callable[[], Hijack]]] = {}  # By module.
 # The target for adding a stub of a module: its attributes are `sys.modules`' entries.
 MODULES = type("sys.modules", (), {})()
 MODULES.__dict__ = sys.modules
@@ -115,6 +119,26 @@ def hijacked(
             undo_hijack(target, name)
 
 
+def patches(target: Any, name: str, mode: Mode = "wrap") -> Callable[[Any], Any]:
+    """Declare a patch. Its reason is the first line of its docstring, or its module's."""
+
+    def declare(patch: Any) -> Any:
+        module = getattr(patch, "fget", patch).__module__
+        reason, *_ = (patch.__doc__ or sys.modules[module].__doc__ or module).splitlines()
+        apply = functools.partial(apply_hijack, reason=reason, mode=mode)
+        _declared.setdefault(module, []).append(lambda: apply(target, name, patch))
+        return patch
+
+    return declare
+
+
+def install(*modules: str) -> None:
+    """Import these modules of the package, and apply the patches that they declare."""
+    for module in modules:
+        for apply in _declared[import_module(f"{__package__}.{module}").__name__]:
+            apply()
+
+
 def list_hijacks() -> list[Hijack]:
     """The patches in force in this process, oldest first."""
     return list(_applied.values())
@@ -137,9 +161,7 @@ def _fit(label: str, original: Any, patch: Any, mode: Mode) -> Any:
     return wrapped
 
 
-def _check_signature(
-    label: str, original: Callable[..., Any], patch: Callable[..., Any]
-) -> None:
+def _check_signature(label: str, original: Original, patch: Any) -> None:
     try:
         found = list(inspect.signature(original).parameters)
     except ValueError:  # Some built-ins have no signature to compare.

@@ -8,12 +8,19 @@ from contextlib import suppress
 from importlib.metadata import entry_points
 
 from vllm_plugin_zero.config import SWITCH_VARIABLES, Switches
+from vllm_plugin_zero.hijack import install
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.upstream.releases import version_problem
 
 CUDA_PLATFORM = "vllm_plugin_zero.cuda.platform.ZeroCudaPlatform"
 CPU_PLATFORM = "vllm_plugin_zero.cpu.platform.ZeroCpuPlatform"
 _DESCRIBED_PLATFORM = "vllm_plugin_zero.cli.described_card.DescribedCard"
+_ON_OUR_PLATFORMS = (
+    *("upstream.patches.cache_reset", "upstream.patches.positions"),
+    *("upstream.patches.recurrent_prefills", "upstream.patches.stop_ids"),
+    *("serving.start", "serving.stop_sequences", "serving.admission"),
+    *("serving.failed_requests", "metrics.prometheus"),
+)
 # The doctor sets this before it imports vLLM, to judge for another machine's GPU.
 described_card: str | None = None
 
@@ -86,42 +93,23 @@ def activate() -> None:
         _warn_once("VLLM_ZERO_OVERHEAD has no effect: %s is active.", platform)
 
     if envs.VLLM_USE_RUST_FRONTEND is None:  # That is, `auto`.
-        from vllm_plugin_zero.serving import start
-
-        start.leave_the_choice_of_frontend()
+        install("serving.frontend_choice")
     if ours:
-        _patch_for_our_platforms()
+        from vllm_plugin_zero.upstream.patches import open_streams
+
+        install(*_ON_OUR_PLATFORMS)
+        if open_streams.is_needed():
+            install("upstream.patches.open_streams")
     elif platform.startswith("vllm.platforms.cuda."):
-        from vllm_plugin_zero.serving import stop_sequences
-
-        stop_sequences.apply()
-        stop_sequences.check_before_streaming()
-    _install_metrics()
-    quantization.register()  # Everywhere, so that other platforms say why they refuse it.
-
-
-def _patch_for_our_platforms() -> None:
-    from vllm_plugin_zero.metrics.patches import stat_loggers
-    from vllm_plugin_zero.serving import admission, failed_requests, start, stop_sequences
-    from vllm_plugin_zero.upstream import patches
-
-    patches.apply()
-    start.apply()
-    stop_sequences.apply()
-    admission.apply()
-    failed_requests.apply()
-    stat_loggers.apply()
-
-
-def _install_metrics() -> None:
-    from vllm_plugin_zero.metrics.patches import worker_trace
-
-    worker_trace.apply()
+        install("serving.stop_sequences", "serving.stock_admission")
+    install("metrics.worker_trace")
     # vLLM's own child processes have no use for `LLM`, and need not import it.
     if _is_main_process() or "vllm.entrypoints.llm" in sys.modules:
-        from vllm_plugin_zero.metrics.patches import llm_metrics
+        from vllm import LLM
 
-        llm_metrics.apply()
+        if not hasattr(LLM, "get_mlu_metrics"):  # Cambricon's own plugin adds it too.
+            install("metrics.llm")
+    quantization.register()  # Everywhere, so that other platforms say why they refuse it.
 
 
 def rival_plugins() -> dict[str, bool]:

@@ -4,11 +4,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from vllm_plugin_zero.cpu.stand_ins.adapter import TritonLauncher, fit
-from vllm_plugin_zero.upstream.kernels import Original
+from vllm_plugin_zero.cpu.stand_ins.adapter import Original, TritonLauncher, fit
 
 pytestmark = pytest.mark.cpu
-KNOWN = Original("f", ignored="hint", declined="rare", added={"new": 7})
+KNOWN = Original("vllm.v1.f", ignored="hint", declined="rare", added={"new": 7})
 
 
 def ours(x, new):

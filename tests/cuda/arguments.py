@@ -8,10 +8,10 @@ import torch
 from vllm_plugin_zero.cpu.stage_kernels.text_drafts import share as share_on_cpu
 from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.queries import Query, stop_table
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundShape
 from vllm_plugin_zero.stages.drafters.text import REACH, Shared, Text
 from vllm_plugin_zero.stages.grammar.stage import RECENT
-from vllm_plugin_zero.stages.options.logprobs import ENTRY, LogprobBuffers, NamedTokens
+from vllm_plugin_zero.stages.options.logprobs import ENTRY, MOST_NAMED, LogprobBuffers
 
 ROWS, BATCH, LENGTH, VOCAB = 12, 9, 48, 4  # Few tokens, so that stops do match.
 LARGE_VOCAB = 4200  # More than one block, and no multiple of 32.
@@ -175,9 +175,11 @@ def count_accepted(width):
 
 def keep_logprobs(width):
     words = ints(0, 9, BATCH, 3 * width, ENTRY)
+    alternatives = torch.tensor([-1, 0, 0, 1, 20], dtype=torch.int32)[longs(0, 5, ROWS)]
     kept = LogprobBuffers(
-        alternatives=torch.tensor([-1, 0, 1, 20], dtype=torch.int32)[longs(0, 4, ROWS)],
-        normalisers=torch.randn(BATCH * width, 2),
+        alternatives=alternatives,
+        num_named=ints(0, 3, ROWS) * (MOST_NAMED // 2) * (alternatives == 0),
+        named=ints(0, LARGE_VOCAB, ROWS, MOST_NAMED),
         words=words,
         floats=torch.randn(words.shape),
         most_tokens=3 * width,
@@ -185,14 +187,6 @@ def keep_logprobs(width):
     )
     chosen = verdict(width, LARGE_VOCAB)
     return shape(width), batch(width), logits(width), chosen, results(width), kept
-
-
-def keep_named(width):
-    values = torch.randn(BATCH, 3 * width, 8)
-    ids = ints(0, LARGE_VOCAB, ROWS, 8)
-    named = NamedTokens(ints(0, 9, ROWS), ids, values, 8, 3 * width)
-    scores = logits(width), torch.randn(BATCH * width, 2)
-    return rows_with_gaps(), *scores, verdict(width).lens, results(width), named, width
 
 
 def mask_logits(width):
@@ -212,12 +206,10 @@ KERNELS = {
     for module, makers in {
         "prepare": [prepare],
         "commit": [commit],
-        "drafter": [publish, void_finished],
+        "drafter": [publish, void_finished, measure_ngram],
         "recurrent_state": [find_states],
-        "ngram": [measure_ngram],
         "text_drafts": [propose, share, count_accepted],
         "logprobs": [keep_logprobs],
-        "logprob_token_ids": [keep_named],
         "grammar": [mask_logits, report_progress],
     }.items()
     for make in makers
@@ -227,5 +219,5 @@ WIDTHS = [1, 2, 5]
 
 def launcher(device, module, name, width):
     kernels = import_module(f"vllm_plugin_zero.{device}.stage_kernels.{module}")
-    kernel, programs = getattr(kernels, name), BATCH * width ** (name == "keep_named")
-    return kernel if isfunction(kernel) else kernel[(programs,)]
+    kernel = getattr(kernels, name)
+    return kernel if isfunction(kernel) else kernel[(BATCH,)]

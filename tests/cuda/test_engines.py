@@ -147,7 +147,7 @@ def test_a_larger_stock_batch_frees_nothing_that_a_round_writes(llama):
 def test_short_prompts_beside_a_long_context_take_bounded_memory(tmp_path):
     from vllm.v1.attention.backends import flash_attn
 
-    from vllm_plugin_zero.cuda import split_scratch
+    from vllm_plugin_zero.cuda import flash_metadata
 
     if flash_attn.get_flash_attn_version() != 3:
         pytest.skip("needs FlashAttention 3")
@@ -162,7 +162,7 @@ def test_short_prompts_beside_a_long_context_take_bounded_memory(tmp_path):
     def run(most_bytes):
         taken.clear()
         with (
-            patch.object(split_scratch, "MOST_BYTES", most_bytes),
+            patch.object(flash_metadata, "MOST_BYTES", most_bytes),
             patch.object(flash_attn, "flash_attn_varlen_func", measuring),
         ):
             answers = engine.generate(prompts, greedy(4))

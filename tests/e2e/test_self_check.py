@@ -2,7 +2,6 @@
 
 import os
 from contextlib import nullcontext
-from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -16,7 +15,6 @@ from tests.engines import Engine, greedy
 from tests.forks import CONTEXT
 from vllm_plugin_zero.stages.pipeline import FINISHING
 from vllm_plugin_zero.worker import runner, start_up
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
 from vllm_plugin_zero.worker.self_check import check as self_check
 
 
@@ -43,6 +41,7 @@ STAGE_FAULTS = [
         for stage in FINISHING
         if stage.optional and stage.name not in ("temperature", "logprobs")
     ),
+    ("logprob_token_ids", faults.named_ids_ignored, {}),
     ("KV blocks", faults.one_block, {}),
     ("adapters", faults.adapters_ignored, {"enable_lora": True}),
 ]
@@ -72,9 +71,7 @@ def check_again(llama):
         def check():
             pipeline = engine.runner.pipeline
             with pipeline.start_up():
-                start_up.self_check(
-                    engine.runner, pipeline.trials(), TensorParallelRanks()
-                )
+                start_up.self_check(engine.runner, pipeline.trials())
 
         yield check
 
@@ -97,11 +94,9 @@ RECURRING = {
         for name, fault, _ in STAGE_FAULTS
         if name not in ("KV blocks", "adapters")
     },
-    # In a used engine the idle stage would keep earlier values, not its first zeros.
-    "logprob_token_ids": partial(faults.named_logprobs, 0),
     "wrong logits": faults.wrong_logits,
     "wrong logprobs": faults.wrong_logprobs,
-    "NaN logprobs": partial(faults.named_logprobs, torch.nan),
+    "NaN logprobs": faults.nan_logprobs,
     "stale positions": faults.stale_positions,
     "top-k ignored": faults.top_k_ignored,
 }

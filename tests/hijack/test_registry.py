@@ -12,7 +12,9 @@ from vllm_plugin_zero.hijack import (
     HijackError,
     apply_hijack,
     hijacked,
+    install,
     list_hijacks,
+    patches,
     undo_hijack,
 )
 
@@ -179,3 +181,19 @@ def test_misuse():
         apply_hijack(Base, "limit", 2, reason="test", mode="swap")
     with pytest.raises(HijackError, match="is not patched"):
         undo_hijack(Base, "limit")
+
+
+def test_a_declared_patch_waits_for_its_module_to_be_installed(monkeypatch):
+    module = ModuleType("vllm_plugin_zero.declaring", "Shout.\n\nDetails.")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    monkeypatch.setattr("vllm_plugin_zero.hijack._declared", {})
+    vars(module).update(patches=patches, Base=Base)
+    exec(
+        "@patches(Base, 'greet')\n"
+        "def shout(original, *args):\n"
+        "    return original(*args).upper()",
+        vars(module),
+    )
+    assert Base().greet("a") == "hello a"
+    install("declaring", "declaring")
+    assert (Base().greet("a"), list_hijacks()[-1].reason) == ("HELLO A", "Shout.")

@@ -1,6 +1,7 @@
 """The arithmetic, on examples worked by hand."""
 
 import pytest
+from vllm.v1.metrics.perf import PerfStats
 
 from vllm_plugin_zero.engine.work import Row
 from vllm_plugin_zero.metrics.iteration import Setting, summarize
@@ -43,7 +44,7 @@ def test_chunked_prefill_uneven_lengths_and_a_surplus_step():
         kv_blocks=100,
         cache_bytes=2**29,
         profile_bytes=2**31,
-        work=lambda rows: (
+        work=lambda rows: PerfStats(
             sum(r.width * r.rounds for r in rows),
             10 * max(r.rounds for r in rows),
         ),

@@ -7,10 +7,10 @@ import pytest
 from vllm.config import VllmConfig
 
 from vllm_plugin_zero.config import Switches, engine_switches
+from vllm_plugin_zero.engine.batch_sizes import sparse
 from vllm_plugin_zero.engine.record import StockStep
 from vllm_plugin_zero.executor.burst import Span
 from vllm_plugin_zero.executor.device import Timing
-from vllm_plugin_zero.executor.shapes import sparse
 from vllm_plugin_zero.scheduler.pacing import GapPacer, Pacer
 from vllm_plugin_zero.scheduler.round_times import RoundTimes
 

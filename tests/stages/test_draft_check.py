@@ -7,7 +7,6 @@ import torch
 
 from tests import faults, models
 from tests.engines import Engine
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
 from vllm_plugin_zero.worker.self_check import check
 
 pytestmark = pytest.mark.cpu
@@ -37,7 +36,7 @@ def check_with_near_ties(runner, attempts):
         return pairs
 
     with patch.object(check, "_decode_both", diverging), runner.pipeline.start_up():
-        check.self_check(runner, runner.pipeline.trials(), TensorParallelRanks())
+        check.self_check(runner, runner.pipeline.trials())
     return compared
 
 

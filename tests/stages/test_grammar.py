@@ -6,7 +6,7 @@ import time
 from concurrent.futures import wait
 from contextlib import contextmanager
 from functools import partial
-from itertools import chain, pairwise
+from itertools import pairwise
 from unittest.mock import patch
 
 import pytest
@@ -23,7 +23,7 @@ from tests.structures import STRUCTURES, assert_valid, structured
 from vllm_plugin_zero.stages.grammar import mask_threads, xgrammar_batch
 from vllm_plugin_zero.stages.grammar.forced_text import ForcedText
 from vllm_plugin_zero.stages.grammar.matchers import Matchers
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
+from vllm_plugin_zero.worker import ranks
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
@@ -296,7 +296,7 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
         take, texts = engine.runner._notes._take_prepared, []
 
         def once_all_are_ready(patience):
-            wait(chain(*engine.runner._notes._preparing.values()))
+            wait(engine.runner._notes.preparing.values())
             return take(patience)
 
         with (
@@ -311,11 +311,11 @@ def test_more_structured_requests_than_vllm_masks_on_one_thread(llama):
 
 def test_ranks_agree_on_all_grammars_in_one_collective(engine):
     compiled, counts = threading.Event(), []
-    front, gather = engine.llm.llm_engine, TensorParallelRanks.gather
+    front, gather = engine.llm.llm_engine, ranks.gather
     with (
         compiling(lambda: compiled.wait(20)),
         engine.bursts_of(1),
-        patch.object(TensorParallelRanks, "gather", autospec=True) as spy,
+        patch.object(ranks, "gather", autospec=True) as spy,
     ):
         spy.side_effect = gather
         for name in "abc":

@@ -44,7 +44,7 @@ def test_an_unknown_option_means_stock_steps_under_its_name(zero, stock, options
         ({"repetition_penalty": 1.1}, {"penalties"}),
         ({"logprobs": 1}, {"logprobs"}),
         ({"temperature": 1, "top_p": 0.9}, {"temperature", "truncation"}),
-        ({"logprob_token_ids": [5]}, {"logprobs", "logprob_token_ids"}),
+        ({"logprob_token_ids": [5]}, {"logprobs"}),
     ],
 )
 def test_a_batch_runs_only_the_stages_that_it_asks_for(zero, options, stages):

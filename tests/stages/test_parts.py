@@ -41,7 +41,7 @@ def binders():
 
 
 def test_vllm_rebinds_nothing_that_the_stages_hold():
-    makers = assembly._engine_parts, assembly._lora, assembly._drafter_parts
+    makers = assembly._engine_parts, assembly._lora
     tree = ast.parse("".join(map(inspect.getsource, makers)))
     held = attributes(tree, ["runner"], ast.Load)
     rebound = {name for name, places in binders().items() if places - OUTSIDE_SERVING}

@@ -179,7 +179,7 @@ def test_a_change_under_a_feature_costs_only_its_engines(
 
 
 def test_the_workarounds_are_still_needed(stock):
-    """Once 0.35 is dropped, delete each of these, and `added` in upstream/kernels.py."""
+    """Once 0.35 is dropped, delete each of these, and `added` in cpu/stand_ins."""
     assert "0.35" in SUPPORTED
     old = installed_release() == "0.35"
     assert open_streams.is_needed() == old

@@ -20,6 +20,7 @@ PACKAGE = Path(vllm_plugin_zero.__file__).parent
 pytestmark = pytest.mark.skipif(
     installed_release() != SUPPORTED[-1], reason="the contract has the newest names"
 )
+PATCHING = "apply_hijack", "hijacked", "patches"
 SCHEDULER_CLASSES = {
     "v1.core.sched.scheduler": ["Scheduler"],
     "v1.core.sched.output": ["SchedulerOutput", "NewRequestData", "CachedRequestData"],
@@ -104,7 +105,7 @@ def patched_in(code):
     }
     for node in ast.walk(tree):
         match node:
-            case ast.Call(ast.Name("apply_hijack" | "hijacked"), [target, name, *_]):
+            case ast.Call(ast.Name(call), [target, name, *_]) if call in PATCHING:
                 root, dot, rest = ast.unparse(target).partition(".")
                 if root in imported:
                     owner = pkgutil.resolve_name(imported[root] + dot + rest)

@@ -22,7 +22,7 @@ from vllm.v1.worker.worker_base import WorkerWrapperBase
 from tests.cuda.engines import UNCOMPILED, cuda_engine
 from tests.engines import Engine, greedy
 from tests.models import EOS, random_prompts, save_model, transformers_greedy
-from vllm_plugin_zero.upstream.patches import query_scaling
+from vllm_plugin_zero.upstream.patches import positions
 
 CUDA = current_platform.is_cuda()
 pytestmark = [pytest.mark.gpu] * CUDA
@@ -131,7 +131,7 @@ def test_so_does_the_text_model_of_a_vision_checkpoint(ministral, tmp_path):
 def test_still_needs_the_query_scaling(ministral):
     from vllm.model_executor.models import mistral
 
-    with unpatched(ModelConfig, query_scaling.HOOK):
+    with unpatched(ModelConfig, positions.HOOK):
         assert not hasattr(ModelConfig(ministral).hf_text_config, "llama_4_scaling")
     assert 'llama_4_scaling_beta"' not in inspect.getsource(mistral)
 

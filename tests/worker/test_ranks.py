@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.forks import CONTEXT
-from vllm_plugin_zero.worker import ranks as module
+from vllm_plugin_zero.worker import ranks
 
 ONE = "RankFailure('rank 1 failed with KeyError(1)')"
 # Each rank's error, and what each then raises.
@@ -26,14 +26,21 @@ def fail(key):
         raise KeyError(key)
 
 
-def in_an_attempt(ranks, key):
-    ranks.attempt(partial(fail, key))
-    ranks.any(False)
+def in_an_attempt(key):
+    ranks.attempt(fail, key)
+    ranks.on_any(False)
 
 
-def between_gathers(ranks, key):
+def with_a_failing_clean_up(key):
+    try:
+        in_an_attempt(key)
+    except Exception as error:
+        raise type(error)(*error.args)  # noqa: B904
+
+
+def between_gathers(key):
     fail(key)
-    ranks.any(False)
+    ranks.on_any(False)
 
 
 def outcomes(store, rank):
@@ -41,12 +48,12 @@ def outcomes(store, rank):
         "gloo", f"file://{store}", rank=rank, world_size=2
     )
     group, found = SimpleNamespace(world_size=2, cpu_group=None), []
-    with patch.object(module, "get_tp_group", lambda: group):
-        for action in (in_an_attempt, between_gathers):
+    with patch.object(ranks, "get_tp_group", lambda: group):
+        for action in (in_an_attempt, with_a_failing_clean_up, between_gathers):
             for keys, _ in CASES:
-                ranks, raised = module.TensorParallelRanks(), None
+                raised = None
                 try:
-                    ranks.attempt(partial(action, ranks, keys[rank]))
+                    ranks.attempt(action, keys[rank])
                 except Exception as error:
                     raised = error
                 found.append(repr(raised))
@@ -58,4 +65,4 @@ def outcomes(store, rank):
 def test_both_ranks_raise_the_same_error(tmp_path):
     with ProcessPoolExecutor(2, CONTEXT) as pool:
         found = [*pool.map(partial(outcomes, tmp_path / "store"), range(2))]
-    assert found == [[raised for _, raised in CASES] * 2] * 2
+    assert found == [[raised for _, raised in CASES] * 3] * 2

@@ -21,10 +21,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     VocabParallelEmbedding,
 )
 
+from vllm_plugin_zero import hijack
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.attention import attend_within
-from vllm_plugin_zero.cpu.patches import custom_ops, linear, norm, rotary
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.cpu.patches import linear
 from vllm_plugin_zero.upstream import names
 
 
@@ -137,13 +137,11 @@ def install() -> None:
     VocabParallelEmbedding.register_oot(CpuEmbedding)
     Conv2dLayer.register_oot(CpuConv2d)
     Conv3dLayer.register_oot(CpuConv3d)
-    apply_hijack(
+    hijack.apply_hijack(
         activation,
         names.GELU_TANH_FACTORY,
         _gelu_tanh_layer,
         reason="on x86 it gives torch's layer, which runs on one thread",
     )
-    custom_ops.apply()
-    linear.apply()
-    norm.apply()
-    rotary.apply()
+    for module in ("custom_ops", "linear", "norm", "rotary"):
+        hijack.install(f"cpu.patches.{module}")

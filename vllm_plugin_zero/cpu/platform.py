@@ -7,6 +7,7 @@ from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import Platform
 
 from vllm_plugin_zero.cpu import refusals
+from vllm_plugin_zero.hijack import install
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -37,9 +38,7 @@ class ZeroCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm_plugin_zero.cpu.patches import prefill_budget
-
-        prefill_budget.apply()
+        install("cpu.patches.prefill_budget")
         refusals.refuse_gguf()
 
     @staticmethod

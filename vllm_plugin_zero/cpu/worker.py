@@ -22,23 +22,23 @@ from vllm.v1.worker.worker_base import CompilationTimes
 from vllm_plugin_zero.config import is_zero_no_thread
 from vllm_plugin_zero.cpu import layers, stand_ins
 from vllm_plugin_zero.cpu.device import CpuDevice
+from vllm_plugin_zero.cpu.heap import keep_activations_on_heap
 from vllm_plugin_zero.cpu.kernels.compiler import showing_progress
 from vllm_plugin_zero.cpu.kernels.team import team
 from vllm_plugin_zero.cpu.kv_budget import kv_cache_bytes, request_bytes
-from vllm_plugin_zero.cpu.patches import kv_memory, triton_interpreter
 from vllm_plugin_zero.cpu.quantization.schemes import AT_LOAD
 from vllm_plugin_zero.cpu.refusals import refusal
 from vllm_plugin_zero.cpu.sleep import CpuSleepBackend
 from vllm_plugin_zero.cpu.warm_up import warm_up
+from vllm_plugin_zero.hijack import install
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.memory import keep_activations_on_heap, release_freed_memory
+from vllm_plugin_zero.memory import release_freed_memory
 from vllm_plugin_zero.worker.runner import ZeroModelRunner
 from vllm_plugin_zero.worker.worker import ZeroWorker
 
 
 def install_patches() -> None:
-    triton_interpreter.apply()
-    kv_memory.apply()
+    install("cpu.patches.triton_interpreter", "cpu.patches.kv_memory")
     stand_ins.install()
     layers.install()
 

@@ -1,6 +1,6 @@
 """Finds an attention backend that bursts, where the one that vLLM chose does not."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ from vllm.platforms import current_platform
 from vllm.utils.import_utils import resolve_obj_by_qualname
 
 from vllm_plugin_zero.engine.models import Attention, bursts, described
-from vllm_plugin_zero.hijack import hijacked
+from vllm_plugin_zero.hijack import Original, hijacked
 from vllm_plugin_zero.upstream.attention import forget_chosen_backends
 
 # A kind of layer's selector config and number of heads, and the backend that vLLM chose.
@@ -22,7 +22,7 @@ def noting_demands() -> Iterator[list[Demand]]:
     demands: list[Demand] = []
 
     def note(
-        original: Callable[..., str],
+        original: Original,
         cls: type,
         selected_backend: Any,
         attn_selector_config: Any,

@@ -6,27 +6,16 @@ capture the buffer names no block. After a round, or a step without graphs, it n
 block that may since have gone to another request.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from vllm.v1.attention.backends.mla.indexer import KpoolTailMetadataBuilder
 
-from vllm_plugin_zero.hijack import apply_hijack
-
-
-def install() -> None:
-    from vllm.v1.attention.backends.mla.indexer import KpoolTailMetadataBuilder
-
-    apply_hijack(
-        KpoolTailMetadataBuilder,
-        "update_draft_decode_metadata",
-        _write_no_tail,
-        mode="wrap",
-        reason="a graph of drafts must not write through a stale slot",
-    )
+from vllm_plugin_zero.hijack import Original, patches
 
 
-def _write_no_tail(original: Callable[..., None], self: Any, metadata: Any) -> None:
+@patches(KpoolTailMetadataBuilder, "update_draft_decode_metadata")
+def _write_no_tail(original: Original, self: Any, metadata: Any) -> None:
     if torch.cuda.is_current_stream_capturing():
         metadata.slot_mapping.fill_(-1)
     original(self, metadata)

@@ -6,13 +6,14 @@ import torch
 from vllm.v1.worker.worker_base import CompilationTimes
 
 from vllm_plugin_zero.config import is_zero_no_thread
-from vllm_plugin_zero.cuda import backends, flash_metadata, indexer_tail
+from vllm_plugin_zero.cuda import backends
 from vllm_plugin_zero.cuda.device import CudaDevice
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.eligibility import config_blocker, graphs_blocker
 from vllm_plugin_zero.engine.models import ATTENTION
 from vllm_plugin_zero.engine.own_drafts import own_draft_sizes
 from vllm_plugin_zero.executor.recordings import start_up_shapes
+from vllm_plugin_zero.hijack import install
 from vllm_plugin_zero.worker.assembly import loaded_attention, option_sets
 from vllm_plugin_zero.worker.runner import ZeroModelRunner
 from vllm_plugin_zero.worker.worker import ZeroWorker
@@ -67,9 +68,9 @@ class ZeroCudaRunner(ZeroModelRunner):
 
 class ZeroCudaWorker(ZeroWorker):
     def make_model_runner(self) -> ZeroCudaRunner:
-        flash_metadata.install()
+        install("cuda.flash_metadata")
         if self.model_config.use_mla:
-            indexer_tail.install()
+            install("cuda.indexer_tail")
         device = CudaDevice(self.device, self.vllm_config, not is_zero_no_thread())
         device.use_dedicated_stream()  # Before the runner notes its main stream.
         return ZeroCudaRunner(self.vllm_config, device)

@@ -6,8 +6,7 @@ from vllm.config.compilation import (
     decode_cudagraph_capture_shapes,
 )
 
-from vllm_plugin_zero.executor.shapes import sparse
-from vllm_plugin_zero.stages.drafters.registry import drafter_shortens
+from vllm_plugin_zero.stages.drafters.registry import registration
 
 # A recording keeps the memory of its logits. A larger batch bursts in parts.
 _MAX_TOKENS = 1024
@@ -27,7 +26,7 @@ def batch_sizes(config: VllmConfig) -> dict[int, list[int]]:
     sizes = _sizes(config, most, config.scheduler_config.max_num_seqs)
     model = config.model_config
     # vLLM's metadata for recurrent layers can be recorded only at the full length.
-    if model.is_hybrid or model.is_attention_free or not drafter_shortens(config):
+    if model.is_hybrid or model.is_attention_free or not registration(config).shortens:
         return {most: sizes}
     return dict.fromkeys([most, most // 2, 0], sizes)
 
@@ -38,6 +37,15 @@ def recorded_sizes(config: VllmConfig, on_demand: bool) -> dict[int, list[int]]:
         drafts: sizes if on_demand or not place else sparse(sizes)
         for place, (drafts, sizes) in enumerate(batch_sizes(config).items())
     }
+
+
+def sparse(sizes: list[int]) -> list[int]:
+    """Few of the ascending `sizes`, such that padding adds at most a half."""
+    kept = [sizes[-1]]
+    for size in reversed(sizes):
+        if kept[-1] > 1.5 * size:
+            kept.append(size)
+    return kept[::-1]
 
 
 def _sizes(config: VllmConfig, drafts: int, requests: int) -> list[int]:

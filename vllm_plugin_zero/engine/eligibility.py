@@ -5,7 +5,7 @@ from vllm.config import CUDAGraphMode, VllmConfig
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.setup import has_our_scheduler
-from vllm_plugin_zero.stages.drafters.registry import drafter_class
+from vllm_plugin_zero.stages.drafters.registry import registration
 from vllm_plugin_zero.upstream import contract
 from vllm_plugin_zero.upstream.options import unlisted_option
 
@@ -41,6 +41,7 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
     method = speculation and speculation.method
     verifier = speculation and speculation.rejection_sample_method
     connector = config.kv_transfer_config and config.kv_transfer_config.kv_connector
+    drafter = registration(config).drafter
     checks = {
         "pooling model": model.runner_type != "generate",
         "diffusion model": config.diffusion_config is not None,
@@ -50,7 +51,7 @@ def _listed_option_blocker(config: VllmConfig) -> str | None:
         "--data-parallel-size with experts": (
             config.parallel_config.data_parallel_size > 1 and model.is_moe
         ),
-        f"--speculative-config.method {method}": method and not drafter_class(config),
+        f"--speculative-config.method {method}": method and not drafter,
         f"--speculative-config.rejection_sample_method {verifier}": (
             verifier and verifier not in _VERIFIERS
         ),

@@ -2,20 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_plugin_zero.engine.record import StepRecord
-from vllm_plugin_zero.executor.choice import Choice
-from vllm_plugin_zero.stages.reasoning import Reasoning
+from vllm_plugin_zero.executor.burst import Choice
 
 # The key under which the scheduler's counts travel in vLLM's statistics.
 STATS_KEY = "vllm_plugin_zero"
 # Why a request takes stock steps until a worker says that no such processor wants it.
 PROCESSED = "custom logits processor"
+# What the front end said about a reasoning section, as arguments of `Request`.
+Reasoning = dict[str, Any]
 
 
 @dataclass

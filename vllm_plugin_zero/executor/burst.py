@@ -10,9 +10,25 @@ import numpy as np
 import torch
 
 from vllm_plugin_zero.executor.device import Timing
-from vllm_plugin_zero.executor.queries import QueryUpdate
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.queries import Query, QueryUpdate
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
+
+
+class Choice(NamedTuple):
+    """Chooses the number of drafts round by round, on a device that the host can read.
+
+    The scheduler makes this, so that all tensor-parallel ranks choose alike.
+    """
+
+    drafts: Sequence[int]  # In ascending order.
+    seconds: Sequence[float]  # Of a round with each.
+    # [match length, len(drafts)]: the tokens a second that one request can expect.
+    rates: np.ndarray
+    budget: float  # The seconds that the burst may take.
+
+    def best(self, matches: np.ndarray) -> int:
+        """The index into `drafts`, given the match lengths of the live requests."""
+        return int(self.rates.take(matches, axis=0, mode="clip").sum(0).argmax())
 
 
 class Span(NamedTuple):
@@ -25,6 +41,7 @@ class Span(NamedTuple):
 
 @dataclass
 class BurstResult:
+    queries: list[Query]
     updates: list[QueryUpdate]
     rounds: int  # The rounds that ran, which may be fewer than planned.
     spans: Sequence[Span]
@@ -33,11 +50,10 @@ class BurstResult:
     # With speculation, [queries, rounds, LOG_WIDTH]: the draft counts of each
     # round. All are 0 in the rounds after a query has finished.
     log: np.ndarray | None = None
-    # If a query asked: ids, values and ranks of all returned tokens, query by query.
-    logprobs: tuple[np.ndarray, np.ndarray, np.ndarray] | None = None
-    # If the engine returns them, for the same tokens.
-    routed_experts: np.ndarray | None = None
+    # Each for all returned tokens, query by query, if they were asked for.
+    logprobs: Any = None  # vLLM's `LogprobsLists`.
     sampling_masks: Any = None  # vLLM's `SamplingMaskLists`.
+    routed_experts: Any = None
 
     def starts(self) -> list[int]:
         """Where each query's tokens begin among all, and where the last one's end."""
@@ -53,9 +69,9 @@ class Burst:
     """Unpacks its results once, on whichever thread asks first."""
 
     def __init__(
-        self, shapes: Sequence[RoundShape], collect: Callable[[], BurstResult]
+        self, collect: Callable[[], BurstResult], recording_failed: bool
     ) -> None:
-        self.shapes, self._collect = shapes, collect
+        self._collect, self.recording_failed = collect, recording_failed
         self._result: BurstResult | None = None
         self._lock = threading.Lock()
 

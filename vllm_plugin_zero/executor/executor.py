@@ -11,14 +11,12 @@ from functools import partial
 import torch
 
 from vllm_plugin_zero.executor.buffers import LOG_WIDTH
-from vllm_plugin_zero.executor.burst import Burst, BurstResult, HostSlot, Span
-from vllm_plugin_zero.executor.choice import Choice
+from vllm_plugin_zero.executor.burst import Burst, BurstResult, Choice, HostSlot, Span
 from vllm_plugin_zero.executor.device import Wait
 from vllm_plugin_zero.executor.queries import Query, QueryInfo
 from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import GuidingStage, Stage
+from vllm_plugin_zero.executor.stage import GuidingStage, RoundShape, Stage
 
 
 @dataclass
@@ -26,8 +24,9 @@ class _Run:
     """One burst. It has several shapes if each round chooses its number of drafts."""
 
     infos: list[QueryInfo]
+    queries: list[Query]
     asked: Sequence[Stage]
-    guides: Sequence[GuidingStage]
+    guide: GuidingStage | None
     shapes: Sequence[RoundShape]
     recordings: Sequence[Recording]
     slot: HostSlot
@@ -74,18 +73,19 @@ class ZeroOverheadExecutor:
         queries = [info.query for info in infos]
         options = frozenset[str]().union(*(query.options for query in queries))
         asked = [s for s in self.round.stages if s.name in options or not s.optional]
-        guides = [stage for stage in asked if isinstance(stage, GuidingStage)]
-        shapes, recordings = [], []
-        for count in choice.drafts if choice else [drafts]:
-            shapes.append(self.recordings.find(len(infos), count, options))
-            recordings.append(self.recordings.by_shape[shapes[-1]])
-        run = _Run(infos, asked, guides, shapes, recordings, self._take_slot(queries))
+        guide = self.round.guide if self.round.guide in asked else None
+        counts = choice.drafts if choice else [drafts]
+        shapes = [self.recordings.find(len(infos), count, options) for count in counts]
+        recordings = [self.recordings.by_shape[shape] for shape in shapes]
+        slot = self._take_slot(queries)
+        run = _Run(infos, queries, asked, guide, shapes, recordings, slot)
         self._results.data[: max(shape.batch_size for shape in shapes)].zero_()
         self._load(run, 0)
         work = partial(self._replay, run, rounds, choice)
-        wait = self.device.submit(work, waits=bool(guides))
-        run.slot.burst = Burst(shapes, partial(self._collect, wait, run))
-        return run.slot.burst
+        wait = self.device.submit(work, waits=guide is not None)
+        failed = any(recording.failed for recording in recordings)
+        slot.burst = Burst(partial(self._collect, wait, run), failed)
+        return slot.burst
 
     def unpack_early(self, burst: Burst) -> None:
         """On the helper thread, as soon as the burst has ended."""
@@ -104,7 +104,7 @@ class ZeroOverheadExecutor:
         for stage in self.round.stages:
             stage.shutdown()
 
-    def _take_slot(self, queries: Sequence[Query]) -> HostSlot:
+    def _take_slot(self, queries: list[Query]) -> HostSlot:
         self._slots.rotate()
         slot = self._slots[0]
         slot.drain()
@@ -117,13 +117,12 @@ class ZeroOverheadExecutor:
 
     def _load(self, run: _Run, index: int) -> None:
         run.current, shape = index, run.shapes[index]
-        queries = [info.query for info in run.infos]
         for stage in self.round.stages:
             if not stage.optional or stage.name in shape.options:
-                stage.load(queries, shape)
+                stage.load(run.queries, shape)
 
     def _replay(self, run: _Run, rounds: int, choice: Choice | None) -> None:
-        if run.guides or choice:
+        if run.guide or choice:
             self._replay_each(run, rounds, choice)
         # The requests may all have stopped in the burst before.
         elif not self.device.known_done(self._members, self.queries.done):
@@ -137,7 +136,7 @@ class ZeroOverheadExecutor:
             if self.device.known_done(self._members, done):
                 return
             elapsed = time.perf_counter() - start
-            if run.guides and ran and elapsed + elapsed / ran > self.guided_seconds:
+            if run.guide and ran and elapsed + elapsed / ran > self.guided_seconds:
                 self.ended_early = True
                 return
             if choice is not None:
@@ -150,12 +149,10 @@ class ZeroOverheadExecutor:
                 if best != run.current:
                     self._load(run, best)
             recording, began = run.recordings[run.current], time.perf_counter()
-            for guide in run.guides:
-                guide.before_scoring()
-            if run.guides:
+            if run.guide:
+                run.guide.before_scoring()
                 recording.score()
-                for guide in run.guides:
-                    guide.before_sampling()
+                run.guide.before_sampling()
                 recording.finish()
             else:
                 recording.replay(1)
@@ -169,7 +166,7 @@ class ZeroOverheadExecutor:
         slot.results[:count].copy_(self._results.data[:count], non_blocking=True)
         for stage in run.asked:
             if stage.output is not None:
-                written = stage.output[:count, :tokens]
+                written = stage.output[:count, :tokens, : stage.columns(run.queries)]
                 host = slot.outputs[stage.name].flatten()[: written.numel()]
                 run.outputs[stage.name] = host.view(written.shape)
                 run.outputs[stage.name].copy_(written, non_blocking=True)
@@ -183,13 +180,12 @@ class ZeroOverheadExecutor:
         spans = [
             Span(run.shapes[i].drafts, n, seconds[i]) for i, n in run.rounds.items() if n
         ]
-        kinds = run.recordings[run.current].kinds()
-        result = BurstResult(updates, rounds, spans, kinds, timing)
+        kinds = self.round.kinds.get(run.shapes[run.current].drafts, ())
+        result = BurstResult(run.queries, updates, rounds, spans, kinds, timing)
         if self.recordings.may_draft(count):
             log = values[:, self._results.log_column :].reshape(count, -1, LOG_WIDTH)
             result.log = log[:, :rounds].copy()
-        queries = [info.query for info in run.infos]
         for stage in run.asked:
             host = run.outputs.get(stage.name)
-            stage.collect(result, queries, None if host is None else host.numpy())
+            stage.collect(result, None if host is None else host.numpy())
         return result

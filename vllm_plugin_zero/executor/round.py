@@ -1,10 +1,15 @@
 """One whole decode step, as the stages that the state machine calls for."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from copy import copy
 
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import RoundState, Stage, Workspace
+from vllm_plugin_zero.executor.stage import (
+    GuidingStage,
+    RoundShape,
+    RoundState,
+    Stage,
+    Workspace,
+)
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
 
 
@@ -16,15 +21,13 @@ class Round:
     """
 
     def __init__(
-        self,
-        workspace: Workspace,
-        scoring: Sequence[Stage],
-        finishing: Sequence[Stage],
-        num_proposals: Callable[[RoundShape], int],
+        self, workspace: Workspace, scoring: Sequence[Stage], finishing: Sequence[Stage]
     ) -> None:
         self.workspace, self.stages = workspace, [*scoring, *finishing]
         self._scoring, self._finishing = scoring, finishing
-        self._num_proposals = num_proposals
+        self._num_proposals = finishing[-1].num_proposals  # Any drafter comes last.
+        self.guide = next((s for s in finishing if isinstance(s, GuidingStage)), None)
+        self.kinds: dict[int, Sequence[SpecStepKind]] = {}  # By the number of drafts.
 
     def plan(self, shape: RoundShape) -> None:
         for stage in self.stages:
@@ -44,6 +47,7 @@ class Round:
         _run(state, self._finishing)
         while (kind := state.context.next_kind(proposals)) != SpecStepKind.SCORE_DECODE:
             _step(state, kind, self._finishing)
+        self.kinds[state.shape.drafts] = state.kinds
 
 
 def _step(state: RoundState, kind: SpecStepKind, stages: Iterable[Stage]) -> None:

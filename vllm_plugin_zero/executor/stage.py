@@ -1,11 +1,10 @@
 """One thing that a round can do, and the value that stages hand on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
-import numpy as np
 import torch
 
 from vllm_plugin_zero.executor.buffers import (
@@ -18,8 +17,22 @@ from vllm_plugin_zero.executor.buffers import (
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.device import Device, Graph
 from vllm_plugin_zero.executor.queries import Query, QueryManager
-from vllm_plugin_zero.executor.shapes import RoundShape
 from vllm_plugin_zero.executor.state_machine import SpecStepKind, ZeroOverheadSpecContext
+
+
+class RoundShape(NamedTuple):
+    batch_size: int  # With padding.
+    drafts: int  # Proposed tokens that are verified for each request.
+    options: frozenset[str] = frozenset()  # The optional stages, by name.
+
+    @property
+    def width(self) -> int:
+        """Tokens scored for each request."""
+        return self.drafts + 1
+
+    @property
+    def tokens(self) -> int:
+        return self.batch_size * self.width
 
 
 class Workspace(NamedTuple):
@@ -51,8 +64,6 @@ class RoundState:
     # [tokens, vocabulary]. They are one tensor until `editable_logits` is called.
     raw_logits: torch.Tensor = field(init=False)
     logits: torch.Tensor = field(init=False)
-    # [tokens, 2]: a logit minus both of these is the logprob to report.
-    log_normalisers: torch.Tensor = field(init=False)
 
     def editable_logits(self) -> torch.Tensor:
         """The logits in float32. The first caller pays for the copy."""
@@ -85,15 +96,21 @@ class Stage:
     def plan(self, shape: RoundShape) -> None:
         """Build, outside any recording, what rounds of this shape will point at."""
 
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+    def num_proposals(self, shape: RoundShape) -> int:
+        """The proposal steps with which the stage ends a round of this shape."""
+        return 0
+
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
         """Gather what stays the same for all rounds of a burst."""
 
     def run(self, state: RoundState) -> None:
         """Launch the stage's kernels, if it has any."""
 
-    def collect(
-        self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
-    ) -> None:
+    def columns(self, queries: list[Query]) -> int | None:
+        """How much of each token's output these requests need. None is all of it."""
+        return None
+
+    def collect(self, result: BurstResult, output: Any) -> None:
         """Add to the result of a burst that included the stage, in the round's order.
 
         The next burst reuses `output`, so keep no view of it.

@@ -1,12 +1,11 @@
 """A worker's device: its name, its memory, and the peaks that efficiency is against."""
 
-import functools
 import json
 import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -26,24 +25,20 @@ def describe(worker: Any) -> dict[str, Any]:
     """The device's name, the bytes that the engine holds on it, and its weights."""
     device, config = worker.device, getattr(worker.model_runner, "kv_cache_config", None)
     blocks = worker.cache_config.num_gpu_blocks
-    cache = held = None
+    kv = held = None
     if blocks and config is not None and config.kv_cache_tensors:
         # The tensors overlay one allocation, which an extensible cache fills in part.
-        cache = config.kv_cache_tensors[0].size * blocks // config.num_blocks
+        kv = config.kv_cache_tensors[0].size * blocks // config.num_blocks
     if device.type == "cpu":
-        held = psutil.Process().memory_info().rss - (cache or 0)
+        held = psutil.Process().memory_info().rss - (kv or 0)
     elif hasattr(worker, "peak_activation_memory"):
         held = worker.total_consumed + worker.peak_activation_memory
-    return {
-        "device": device_name(device),
-        "kv_blocks": blocks if cache else None,
-        "cache_bytes": cache,
-        "profile_bytes": held,
-        "weights": count_weights(worker.get_model()),
-    }
+    memory = {"kv_blocks": kv and blocks, "cache_bytes": kv, "profile_bytes": held}
+    weights = count_weights(worker.get_model())
+    return {"device": device_name(device), "memory": memory, "weights": weights}
 
 
-@functools.cache
+@cache
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
@@ -52,7 +47,7 @@ def device_name(device: torch.device) -> str:
     return cpuinfo.get_cpu_info().get("brand_raw") or platform.machine()
 
 
-@functools.cache
+@cache
 def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
     """Peak FLOP/s and bytes/s, and where the figures come from.
 

@@ -13,8 +13,6 @@ from vllm_plugin_zero.engine.work import Row
 from vllm_plugin_zero.metrics.steps import Call, Step, sequence_id
 
 Columns = dict[str, Any]
-# A step's rows -> its FLOPs and the bytes that it moves.
-Work = Callable[[Sequence[Row]], tuple[float, float]]
 
 HOST_WAIT, HOST_WAIT_IS_BOUND = "host wait(%)", "host wait is lower bound"
 
@@ -29,7 +27,7 @@ class Setting:
     kv_blocks: int | None = None
     cache_bytes: int | None = None
     profile_bytes: int | None = None
-    work: Work | None = None
+    work: Callable[[Sequence[Row]], Any] | None = None  # Gives vLLM's `PerfStats`.
     peak_flops: float | None = None
     peak_bytes: float | None = None
 
@@ -170,12 +168,13 @@ def _efficiency(phase: str, steps: Sequence[Step], setting: Setting) -> Columns:
     seconds = total(step.device_seconds for step in steps)
     flops = moved = None
     if seconds and setting.work is not None:
-        flops, moved = map(sum, zip(*(setting.work(s.rows) for s in steps), strict=True))
+        works = [setting.work(step.rows) for step in steps]
+        flops = sum(w.num_flops_per_gpu for w in works) / seconds
+        moved = sum(w.num_read_bytes_per_gpu + w.num_write_bytes_per_gpu for w in works)
+        moved /= seconds
     return {
-        f"{phase} HFU(%)": ratio(ratio(flops, seconds), setting.peak_flops, 100),
-        f"{phase} IO efficiency(%)": ratio(
-            ratio(moved, seconds), setting.peak_bytes, 100
-        ),
+        f"{phase} HFU(%)": ratio(flops, setting.peak_flops, 100),
+        f"{phase} IO efficiency(%)": ratio(moved, setting.peak_bytes, 100),
     }
 
 

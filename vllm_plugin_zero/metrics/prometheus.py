@@ -1,4 +1,9 @@
-"""The plugin's series in `/metrics`, fed by the scheduler."""
+"""The plugin's series in `/metrics`, fed by the scheduler.
+
+`SchedulerStats` has no field for a plugin, so the counts ride in its free-form
+connector dictionary and are taken out here, before any logger sees them. A stat
+logger plugin would switch statistics on against `--disable-log-stats`.
+"""
 
 from collections.abc import Callable, Mapping
 from functools import cache
@@ -6,6 +11,11 @@ from itertools import product
 from typing import Any
 
 from prometheus_client import Counter, Gauge
+from vllm.v1.metrics.loggers import StatLoggerManager
+
+from vllm_plugin_zero.engine.messages import STATS_KEY
+from vllm_plugin_zero.engine.setup import has_our_scheduler
+from vllm_plugin_zero.hijack import Original, patches
 
 _GAUGE = "host_wait_ratio"
 _COUNTERS = {
@@ -56,3 +66,25 @@ class ZeroMetrics:
         name, *label = key.split(":", 1)
         series = self._series[name].labels(self._model_name, engine, *label)
         return series.set if name == _GAUGE else series.inc
+
+
+@patches(StatLoggerManager, "__init__")
+def _init(
+    original: Original, self: Any, vllm_config: Any, *args: Any, **kwargs: Any
+) -> None:
+    original(self, vllm_config, *args, **kwargs)
+    if has_our_scheduler(vllm_config):
+        name = vllm_config.model_config.served_model_name
+        self.zero_metrics = ZeroMetrics(name, self.engine_indexes)
+
+
+@patches(StatLoggerManager, "record")
+def _record(
+    original: Original, self: Any, scheduler_stats: Any, *args: Any, **kwargs: Any
+) -> None:
+    carried = scheduler_stats and scheduler_stats.kv_connector_stats
+    if carried and STATS_KEY in carried:
+        counts = carried.pop(STATS_KEY)
+        self.zero_metrics.record(kwargs.get("engine_idx") or 0, counts)
+        scheduler_stats.kv_connector_stats = carried or None
+    original(self, scheduler_stats, *args, **kwargs)

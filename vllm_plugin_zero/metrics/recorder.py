@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property, partial
 from importlib.metadata import version
 from typing import Any
 
@@ -29,9 +30,8 @@ class Metric:
     def __init__(self, llm: Any) -> None:
         self._llm = weakref.proxy(llm)
         self._config = llm.llm_engine.vllm_config
-        self._hardware: dict[str, Any] | None = None  # Set once the workers trace.
+        self._hardware: dict[str, Any] = {}  # Set once the workers trace.
         self._on_device = False
-        self._setting: Setting | None = None
         self._started: float | None = None
         self._unfetched: list[Call] = []
         self._unfetched_tokens = 0
@@ -41,7 +41,7 @@ class Metric:
 
     def reset_metric(self) -> None:
         """Forget every iteration and the last report."""
-        if self._hardware is not None:
+        if self._hardware:
             self._fetch()
         self._iterations.clear()
         self._count, self.last_report = 0, None
@@ -58,7 +58,7 @@ class Metric:
     def timing(self) -> Iterator[None]:
         """Cover part of a call. The engine starts on the first request that is added."""
         if self._started is None:
-            if self._hardware is None:
+            if not self._hardware:
                 self._on_device = not Switches.from_env().latency_debug_no_device
                 self._hardware = self._ask("start", self._on_device)[-1]
             self._started = time.perf_counter()
@@ -97,7 +97,6 @@ class Metric:
         return list(self._iterations)
 
     def environment(self) -> dict[str, Any]:
-        assert self._hardware is not None
         model, parallel = self._config.model_config, self._config.parallel_config
         return {
             "model": model.model,
@@ -133,10 +132,8 @@ class Metric:
             names = (sequence_id(row.request_id) for row in step.rows)
             for owner in {owners[name] for name in names if name in owners}:
                 steps[owner].append(step)
-        for call, own_steps in zip(calls, steps, strict=True):
-            self._iterations.append(
-                summarize(self._count, call, own_steps, self._settings())
-            )
+        for call, own in zip(calls, steps, strict=True):
+            self._iterations.append(summarize(self._count, call, own, self._setting))
             self._count += 1
         self._drop_old_details()
 
@@ -148,32 +145,21 @@ class Metric:
                 iteration.call.lengths.clear()
             kept += len(iteration.requests) + sum(len(s.rows) for s in iteration.steps)
 
-    def _settings(self) -> Setting:
-        if self._setting is None:
-            # Imported late: a CPU worker must prepare before vLLM's layers load.
-            from vllm_plugin_zero.metrics.analytic import analytic_model
+    @cached_property
+    def _setting(self) -> Setting:
+        # Imported late: a CPU worker must prepare before vLLM's layers load.
+        from vllm_plugin_zero.metrics.analytic import analytic_model
 
-            hardware = self._hardware
-            assert hardware is not None
-            model = analytic_model(self._config, hardware["weights"])
-            if self._on_device and model is not None:
-                hardware["peaks"] = self._ask("peaks")[-1]
-            peaks = hardware.get("peaks") or {}
-
-            def work(rows: Sequence[Row]) -> tuple[float, float]:
-                done = step_work(model, rows)
-                moved = done.num_read_bytes_per_gpu + done.num_write_bytes_per_gpu
-                return done.num_flops_per_gpu, moved
-
-            self._setting = Setting(
-                num_speculative_tokens=self._config.num_speculative_tokens,
-                may_draft=has_our_scheduler(self._config),
-                multimodal=self._config.model_config.supports_multimodal_inputs,
-                kv_blocks=hardware["kv_blocks"],
-                cache_bytes=hardware["cache_bytes"],
-                profile_bytes=hardware["profile_bytes"],
-                work=work if peaks else None,
-                peak_flops=peaks.get("flops"),
-                peak_bytes=peaks.get("bytes"),
-            )
-        return self._setting
+        config, hardware = self._config, self._hardware
+        model, peaks = analytic_model(config, hardware["weights"]), {}
+        if self._on_device and model is not None:
+            peaks = hardware["peaks"] = self._ask("peaks")[-1]
+        return Setting(
+            config.num_speculative_tokens,
+            may_draft=has_our_scheduler(config),
+            multimodal=config.model_config.supports_multimodal_inputs,
+            work=partial(step_work, model) if peaks else None,
+            peak_flops=peaks["flops"] if peaks else None,
+            peak_bytes=peaks["bytes"] if peaks else None,
+            **hardware["memory"],
+        )

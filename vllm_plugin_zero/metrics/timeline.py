@@ -23,13 +23,8 @@ def trace_events(iterations: Sequence[Iteration]) -> list[dict[str, Any]]:
         )
 
     for iteration in iterations:
-        call = iteration.call
-        add(
-            _CALLS,
-            f"iteration {iteration.index}",
-            call.started,
-            call.ended - call.started,
-        )
+        start, end, _ = iteration.call
+        add(_CALLS, f"iteration {iteration.index}", start, end - start)
         for step in iteration.steps:
             name = "prefill" if step.is_prefill else "decode"
             facts = {

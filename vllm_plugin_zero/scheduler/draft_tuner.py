@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from vllm_plugin_zero.executor.choice import Choice
+from vllm_plugin_zero.executor.burst import Choice
 from vllm_plugin_zero.scheduler.acceptance import Acceptance
 from vllm_plugin_zero.scheduler.round_times import RoundTimes
 

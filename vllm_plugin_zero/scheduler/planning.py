@@ -14,7 +14,7 @@ from vllm.v1.request import Request
 
 from vllm_plugin_zero.engine.messages import StepPlan
 from vllm_plugin_zero.engine.own_drafts import MOST_BURST_TOKENS
-from vllm_plugin_zero.executor.choice import Choice
+from vllm_plugin_zero.executor.burst import Choice
 from vllm_plugin_zero.scheduler.draft_tuner import DraftTuner
 from vllm_plugin_zero.scheduler.pacing import Pacer
 from vllm_plugin_zero.scheduler.roster import Roster

@@ -6,8 +6,7 @@ from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.engine.messages import PROCESSED, Notes
-from vllm_plugin_zero.stages.reasoning import Reasoning
+from vllm_plugin_zero.engine.messages import PROCESSED, Notes, Reasoning
 
 
 class Roster:
@@ -29,9 +28,10 @@ class Roster:
         if blocker is not None:
             self.stock_only[request.request_id] = blocker
         if (structure := request.structured_output_request) is not None:
-            self._reasoning[request.request_id] = Reasoning(
-                structure.reasoning_ended, structure.reasoning_parser_kwargs
-            )
+            self._reasoning[request.request_id] = {
+                "reasoning_ended": structure.reasoning_ended,
+                "reasoning_parser_kwargs": structure.reasoning_parser_kwargs,
+            }
 
     def admit(self, step: SchedulerOutput) -> dict[str, Reasoning]:
         """Returns the step's new requests whose grammar a worker must compile."""

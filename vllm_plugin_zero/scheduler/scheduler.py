@@ -32,7 +32,7 @@ from vllm_plugin_zero.scheduler.planning import Limits, Planner
 from vllm_plugin_zero.scheduler.reporting import StepReporter
 from vllm_plugin_zero.scheduler.roster import Roster
 from vllm_plugin_zero.scheduler.vllm_stats import UnseenWork
-from vllm_plugin_zero.stages.drafters.registry import drafts_follow_matches
+from vllm_plugin_zero.stages.drafters.registry import registration
 from vllm_plugin_zero.stages.grammar import matchers
 from vllm_plugin_zero.upstream.scheduler import BaseScheduler
 
@@ -77,7 +77,7 @@ class ZeroScheduler(BaseScheduler):
 
     def _make_planner(self) -> Planner:
         config, on_host = self.vllm_config, steps_block_host()
-        blocker, by_matches = config_blocker(config), drafts_follow_matches(config)
+        blocker, by_matches = config_blocker(config), registration(config).matches
         sizes = ({} if blocker else own_draft_sizes(config)) | batch_sizes(config)
         # Under a launcher each rank has its own scheduler, and their clocks differ.
         has_clock = (
@@ -112,10 +112,8 @@ class ZeroScheduler(BaseScheduler):
         self._reporter.close()
         super().shutdown()
 
-    def forget_request(self, request_id: str) -> None:
-        self.roster.forget(request_id)
-
-    def before_handover(self, request: Request) -> None:
+    def request_ended(self, request: Request) -> None:
+        self.roster.forget(request.request_id)
         if self.planner.has_recordings:
             booking.withdraw(request)
 

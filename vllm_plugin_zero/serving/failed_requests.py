@@ -3,7 +3,6 @@
 This is a patch because vLLM's own scheduler must do it too, with the switch off.
 """
 
-from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
@@ -13,16 +12,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.outputs import ModelRunnerOutput
 
 from vllm_plugin_zero.engine.messages import get_notes
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 
 
-def apply() -> None:
-    reason = "end only the requests whose adapter cannot be loaded"
-    apply_hijack(Scheduler, "update_from_output", _update, mode="wrap", reason=reason)
-
-
+@patches(Scheduler, "update_from_output")
 def _update(
-    original: Callable[..., Any],
+    original: Original,
     self: Scheduler,
     scheduler_output: SchedulerOutput,
     model_runner_output: ModelRunnerOutput,

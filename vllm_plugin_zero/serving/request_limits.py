@@ -19,6 +19,8 @@ from vllm.sampling_params import SamplingParams
 from vllm.utils import length_from_prompt_token_ids_or_embeds
 from vllm.v1.engine import EngineCoreRequest
 
+from vllm_plugin_zero.serving.stop_sequences import check_params
+
 # A field's name, and the rest of a sentence that says what is wrong with it.
 Fault = tuple[str, str]
 Field = tuple[str, Any, Any]  # A field's name, type and default.
@@ -44,6 +46,7 @@ def validate(request: EngineCoreRequest, model: ModelConfig) -> None:
 def validate_values(request: EngineCoreRequest, model: ModelConfig) -> None:
     """As `validate`, for a request whose types the engine has checked by decoding it."""
     _refuse(_value_faults(request, model))
+    check_params(request.sampling_params, model.get_vocab_size())
 
 
 def _refuse(faults: Iterator[Fault]) -> None:

@@ -1,85 +1,57 @@
 """Makes the host honour `stop_token_sequences`, with the switch on or off.
 
-These are patches rather than overrides because the stock platform and scheduler
-must honour the option too. They can go once vLLM has such an option of its own.
+This is a patch rather than an override because the stock platform and scheduler
+must honour the option too. It can go once vLLM has such an option of its own.
 """
 
 import json
-import math
-from collections.abc import Callable
+import reprlib
+from collections.abc import Iterator
 from typing import Any
 
-from vllm.config import ModelConfig
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched import scheduler
-from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.request import Request, RequestStatus
 
-from vllm_plugin_zero.hijack import apply_hijack
-from vllm_plugin_zero.serving import engine_admission
-from vllm_plugin_zero.stop_sequences import OPTION, match, stop_sequences, validate
+from vllm_plugin_zero.hijack import Original, patches
+from vllm_plugin_zero.stop_sequences import (
+    MAX_SEQUENCE_LEN,
+    MAX_SEQUENCES,
+    OPTION,
+    stop_sequences,
+)
 
 
-def apply() -> None:
-    apply_hijack(
-        SamplingParams,
-        "verify",
-        _verify,
-        mode="wrap",
-        reason=f"refuse a malformed {OPTION} before it reaches the engine",
-    )
-    engine_admission.require(_check_request)
-    apply_hijack(
-        scheduler,
-        "check_stop",
-        _check_stop,
-        mode="wrap",
-        reason=f"end a request whose output ends with one of its {OPTION}",
-    )
+def check_params(params: SamplingParams | None, vocab_size: float) -> None:
+    if params and (fault := next(_faults(params.extra_args, vocab_size), None)):
+        raise VLLMValidationError(OPTION + fault, parameter=OPTION)
 
 
-def check_before_streaming() -> None:
-    """Give a malformed value its HTTP 400 where `stream_status` is not applied.
-
-    The vocabulary is unknown this early, so a token id beyond it is refused later.
-    """
-    reason = f"refuse a malformed {OPTION} before a stream has started"
-    apply_hijack(SamplingParams, "from_optional", _build, mode="wrap", reason=reason)
-
-
-def _build(original: Callable[..., SamplingParams], *args: Any, **kwargs: Any) -> Any:
-    params = original(*args, **kwargs)
-    _check_params(params, vocab_size=math.inf)
-    return params
-
-
-def _verify(
-    original: Callable[..., None],
-    self: SamplingParams,
-    model_config: ModelConfig,
-    *args: Any,
-    **kwargs: Any,
-) -> None:
-    original(self, model_config, *args, **kwargs)
-    _check_params(self, model_config.get_vocab_size())
-
-
-def _check_request(request: EngineCoreRequest, model: ModelConfig) -> None:
-    if request.sampling_params is not None:
-        _check_params(request.sampling_params, model.get_vocab_size())
-
-
-def _check_params(params: SamplingParams, vocab_size: float) -> None:
+def _faults(extra_args: Any, vocab_size: float) -> Iterator[str]:
+    """Only the first may be taken, since each check relies on those before it."""
     try:
-        validate(params.extra_args, vocab_size)
-    except ValueError as error:
-        raise VLLMValidationError(str(error), parameter=OPTION) from None
+        sequences = stop_sequences(extra_args)
+    except (ValueError, RecursionError) as error:
+        yield f" is not valid JSON: {error}"
+    if not isinstance(sequences, list | tuple) or not all(
+        isinstance(sequence, list | tuple) for sequence in sequences
+    ):
+        form = "a list of lists of token ids, such as [[13, 13], [5, 6, 7]]"
+        yield f" must be {form}, not {reprlib.repr(sequences)}"
+    if len(sequences) > MAX_SEQUENCES:
+        yield f" takes at most {MAX_SEQUENCES} sequences, not {len(sequences)}"
+    for index, sequence in enumerate(sequences):
+        if not 1 <= (count := len(sequence)) <= MAX_SEQUENCE_LEN:
+            yield f"[{index}] must have 1 to {MAX_SEQUENCE_LEN} tokens, not {count}"
+        for token in sequence:
+            if type(token) is not int or not 0 <= token < vocab_size:
+                wanted = f"a token id from 0 to {vocab_size - 1}"
+                yield f"[{index}] holds {reprlib.repr(token)}, which is not {wanted}"
 
 
-def _check_stop(
-    original: Callable[[Request, int], bool], request: Request, max_model_len: int
-) -> bool:
+@patches(scheduler, "check_stop")
+def _check_stop(original: Original, request: Request, max_model_len: int) -> bool:
     stopped = original(request, max_model_len)
     params = request.sampling_params
     if (
@@ -89,9 +61,11 @@ def _check_stop(
         or request.num_output_tokens <= params.min_tokens
     ):
         return stopped
-    sequence = match(request.output_token_ids, stop_sequences(params.extra_args))
-    if sequence is None:
-        return stopped
-    request.status = RequestStatus.FINISHED_STOPPED
-    request.stop_reason = json.dumps(sequence)
-    return True
+    output = request.output_token_ids
+    last = output[-1]
+    for sequence in stop_sequences(params.extra_args):
+        if sequence[-1] == last and list(output[-len(sequence) :]) == list(sequence):
+            request.status = RequestStatus.FINISHED_STOPPED
+            request.stop_reason = json.dumps(sequence)
+            return True
+    return stopped

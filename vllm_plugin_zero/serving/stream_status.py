@@ -6,36 +6,19 @@ They can go once vLLM validates a request before it starts the response.
 """
 
 import copy
-from collections.abc import Callable
 from typing import Any
 
 from vllm.entrypoints.generate.base.serving import GenerateBaseServing
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 from vllm_plugin_zero.upstream import names
 
 
-def apply() -> None:
-    apply_hijack(
-        GenerateBaseServing,
-        names.LOG_INPUTS,
-        _check_and_log,
-        mode="wrap",
-        reason="handlers call it with the prompt and parameters, before they respond",
-    )
-    apply_hijack(
-        OpenAIServingResponses,
-        names.GENERATE_RESPONSE,
-        _check_and_generate,
-        mode="wrap",
-        reason="this handler logs its inputs only once its stream has started",
-    )
-
-
+@patches(GenerateBaseServing, names.LOG_INPUTS)
 def _check_and_log(
-    original: Callable[..., None],
+    original: Original,
     self: Any,
     request_id: str,
     inputs: Any,
@@ -46,8 +29,9 @@ def _check_and_log(
     _check(self, request_id, inputs, params)
 
 
+@patches(OpenAIServingResponses, names.GENERATE_RESPONSE)
 def _check_and_generate(
-    original: Callable[..., Any],
+    original: Original,
     self: Any,
     request_id: str,
     engine_input: Any,
@@ -55,6 +39,7 @@ def _check_and_generate(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
+    """This handler logs its inputs only once its stream has started."""
     _check(self, request_id, engine_input, sampling_params)
     return original(self, request_id, engine_input, sampling_params, *args, **kwargs)
 

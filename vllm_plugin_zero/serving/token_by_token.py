@@ -6,7 +6,7 @@ its tokens are not. This can go once vLLM's parsers take any chunks.
 """
 
 from collections import deque
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from copy import copy
 from dataclasses import replace
@@ -21,19 +21,15 @@ from vllm.sampling_params import RequestOutputKind, SamplingParams
 from vllm.tokenizers import TokenizerLike
 from vllm.v1.engine.detokenizer import IncrementalDetokenizer
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 
 Outputs = AsyncGenerator[RequestOutput, None]
 
 
-def apply() -> None:
-    reason = "a parser must see one token at a time, with that token's text"
-    # The handlers of Anthropic's and Cohere's messages derive from that of chat.
-    apply_hijack(OpenAIServingChat, "__init__", _init, mode="wrap", reason=reason)
-    apply_hijack(OpenAIServingResponses, "__init__", _init, mode="wrap", reason=reason)
-
-
-def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
+# The handlers of Anthropic's and Cohere's messages derive from that of chat.
+@patches(OpenAIServingChat, "__init__")
+@patches(OpenAIServingResponses, "__init__")
+def _init(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
     if self.parser_cls if isinstance(self, OpenAIServingChat) else self.parser:
         self.engine_client = _SplittingClient(self.engine_client)
@@ -58,7 +54,7 @@ class _SplittingClient:
 
 
 async def split(
-    outputs: Outputs, params: SamplingParams, tokenizer: TokenizerLike | None
+    outputs: Outputs, params: SamplingParams, tokenizer: TokenizerLike
 ) -> Outputs:
     """The same stream of deltas, with one token in each output."""
     choices: dict[int, _Choice] = {}
@@ -80,10 +76,7 @@ class _Choice:
     """Holds each token of one choice back until vLLM has released all of its text."""
 
     def __init__(
-        self,
-        first: RequestOutput,
-        params: SamplingParams,
-        tokenizer: TokenizerLike | None,
+        self, first: RequestOutput, params: SamplingParams, tokenizer: TokenizerLike
     ) -> None:
         # A second detokeniser tells only how long each token's text is. The text itself
         # is cut from vLLM's, which leaves out stop strings and stop tokens.

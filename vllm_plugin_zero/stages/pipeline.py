@@ -1,29 +1,30 @@
 """The order of a round's stages, and the sets of them that are recorded ahead."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.output import NewRequestData
 
 from vllm_plugin_zero.executor.recordings import Supersets
 from vllm_plugin_zero.executor.round import Round
-from vllm_plugin_zero.executor.stage import GuidingStage, Workspace
+from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.core.adapters import Adapters
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.commit import Commit
 from vllm_plugin_zero.stages.core.forward import Embeddings, Forward, MRope, Prepare
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.core.parts import EngineParts
+from vllm_plugin_zero.stages.core.qwen4_exp import NgramContext
 from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
 from vllm_plugin_zero.stages.core.sample import Sample
-from vllm_plugin_zero.stages.core.seeded import Seeded
+from vllm_plugin_zero.stages.drafters.draft_head import Seeded
+from vllm_plugin_zero.stages.drafters.registry import registration
 from vllm_plugin_zero.stages.drafters.text import TextDrafts
-from vllm_plugin_zero.stages.families import family_stages
 from vllm_plugin_zero.stages.grammar.stage import Grammar
 from vllm_plugin_zero.stages.options.distribution import MinP, Temperature, Truncation
-from vllm_plugin_zero.stages.options.logprobs import Logprobs, LogprobTokenIds
+from vllm_plugin_zero.stages.options.logprobs import Logprobs
 from vllm_plugin_zero.stages.options.processors import (
     BadWords,
     Bias,
@@ -31,28 +32,18 @@ from vllm_plugin_zero.stages.options.processors import (
     ThinkingBudget,
 )
 from vllm_plugin_zero.stages.options.rollout_outputs import RoutedExperts, SamplingMasks
-from vllm_plugin_zero.stages.reasoning import Reasoning
-
-if TYPE_CHECKING:  # The scheduler imports this module, and needs no speculator.
-    from vllm_plugin_zero.stages.drafters.base import Drafter
 
 Stages = Sequence[type[VllmStage]]
 
 SCORING: Stages = (
-    Prepare,
-    Embeddings,
-    MRope,
-    Adapters,
-    KvBlocks,
-    RecurrentState,
-    *family_stages(),
-    Forward,
+    *(Prepare, Embeddings, MRope, Adapters),
+    *(KvBlocks, RecurrentState, NgramContext, Forward),
 )
 # In the order of vLLM's sampler: biases add and penalties scale, so they do not commute.
 FINISHING: Stages = (
     *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
     *(Temperature, MinP, Truncation, Sample),
-    *(Logprobs, LogprobTokenIds, RoutedExperts, SamplingMasks, Commit, KeptState),
+    *(Logprobs, RoutedExperts, SamplingMasks, Commit, KeptState),
     *(Seeded, TextDrafts),
 )
 STAGES: Stages = (*SCORING, *FINISHING)
@@ -85,41 +76,27 @@ def supersets(lora: bool, draft_head: bool) -> Supersets:
 class Pipeline:
     """One engine's stages."""
 
-    def __init__(
-        self, engine: EngineParts, workspace: Workspace, drafter: "Drafter | None"
-    ) -> None:
+    def __init__(self, engine: EngineParts, workspace: Workspace) -> None:
         scoring, finishing = (
             [stage(engine, workspace) for stage in half if stage.applies(engine)]
             for half in (SCORING, FINISHING)
         )
         self._stages = {stage.name: stage for stage in (*scoring, *finishing)}
-        self.drafter = drafter
-        if drafter is None:
-            steps = int(engine.own_drafts)  # One proposal step makes them all.
-            self.round = Round(workspace, scoring, finishing, lambda shape: steps)
-        else:
-            stages = [*finishing, drafter]
-            self.round = Round(workspace, scoring, stages, drafter.num_proposals)
+        self.grammar = next((s for s in finishing if isinstance(s, Grammar)), None)
+        self.drafter: Any = None
+        if name := registration(engine.config).drafter:
+            kind = resolve_obj_by_qualname(f"{__package__}.drafters.{name}")
+            self.drafter = kind(engine, workspace)
+            finishing.append(self.drafter)
+        self.round = Round(workspace, scoring, finishing)
 
     def options(self, request: NewRequestData) -> frozenset[str]:
         """The stages that a request asks for."""
-        names = [name for name, stage in self._stages.items() if stage.asked_by(request)]
+        params = request.sampling_params
+        names = [name for name, stage in self._stages.items() if stage.wanted(params)]
         for name in names:  # The list grows by the stages that each stage needs.
             names += self._stages[name].needs
-        return frozenset(names)
-
-    def admit(self, request: NewRequestData, reasoning: Reasoning) -> list[Future[Any]]:
-        """Returns the work that must be done before the request may burst."""
-        asked = (stage for stage in self._stages.values() if stage.asked_by(request))
-        return [*filter(None, (stage.admit(request, reasoning) for stage in asked))]
-
-    def free(self, request_id: str) -> None:
-        for stage in self._stages.values():
-            stage.free(request_id)
-
-    def is_guided(self, options: frozenset[str]) -> bool:
-        """Whether the host takes part in each round with these stages."""
-        return any(isinstance(self._stages[name], GuidingStage) for name in options)
+        return frozenset(names + [Adapters.name] * bool(request.lora_request))
 
     @contextmanager
     def start_up(self) -> Iterator[None]:
@@ -129,4 +106,5 @@ class Pipeline:
             yield
 
     def trials(self) -> dict[str, Trial]:
-        return {name: t for name, stage in self._stages.items() if (t := stage.trial())}
+        own = {n: t for n, stage in self._stages.items() if (t := stage.prepare_trial())}
+        return own | {"logprob_token_ids": Trial({"logprob_token_ids": [1, 0]})}

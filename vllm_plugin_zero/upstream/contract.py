@@ -7,9 +7,9 @@ import json
 import tomllib
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-from vllm_plugin_zero.upstream import kernels, source
+from vllm_plugin_zero.upstream import source
 from vllm_plugin_zero.upstream.releases import installed_release
 
 if TYPE_CHECKING:
@@ -30,17 +30,25 @@ class Entry(NamedTuple):
 
 
 @cache
+def _listed() -> dict[str, dict[str, Any]]:
+    return tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+
+
+def original_of(stand_in: str) -> str:
+    [name] = (own[stand_in] for own in _listed()["stand_ins"].values() if stand_in in own)
+    return f"vllm.{name}"
+
+
 def entries() -> list[Entry]:
-    listed = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     return [
         Entry(part, feature, module, name)
         for part in get_args(Part)
-        for feature, modules in listed[part].items()
+        for feature, modules in _listed()[part].items()
         for module, names in modules.items()
         for name in names
     ] + [
-        Entry("cpu", feature, *f"v1.{original.name}".rsplit(".", 1))
-        for feature, originals in kernels.BY_FEATURE.items()
+        Entry("cpu", feature, *original.rsplit(".", 1))
+        for feature, originals in _listed()["stand_ins"].items()
         for original in originals.values()
     ]
 

@@ -13,9 +13,8 @@ GENERATE_RESPONSE = "_generate_with_builtin_tools"
 SET_DEFAULT_BUDGETS = "_set_default_max_num_seqs_and_batched_tokens_args"
 # In `vllm.model_executor.layers.activation`.
 GELU_TANH_FACTORY = "_get_gelu_pytorch_tanh"
-# Whether a plugin leaves the frontend alone, and its module.
+# Whether a plugin leaves the frontend alone.
 IS_NEUTRAL = "_frontend_neutral"
-FRONTEND_SELECTION = "vllm.entrypoints.launchers.frontend_selection"
 
 BAD_WORD_IDS = "_bad_words_token_ids"
 # Fields of `SamplingParams` that vLLM derives, and the option that each belongs to.

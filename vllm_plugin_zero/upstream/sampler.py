@@ -1,20 +1,12 @@
 """The parts of vLLM's sampler that rounds share with stock steps."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 from torch.utils._pytree import tree_leaves
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.sample.sampler import Sampler
-
-T = TypeVar("T")
-
-
-def logits_processor(sampler: Sampler, kind: type[T]) -> T:
-    [processor] = (p for p in sampler.logits_processors if type(p) is kind)
-    return processor
 
 
 def draft_temperature(sampler: Sampler) -> UvaBackedTensor:

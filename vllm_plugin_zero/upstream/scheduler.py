@@ -21,11 +21,8 @@ class BaseScheduler(Scheduler):
         """Append `tokens` and return True, unless one of them may end the request."""
         return False
 
-    def forget_request(self, request_id: str) -> None:
-        """Called once for each request that has finished."""
-
-    def before_handover(self, request: Request) -> None:
-        """A KV connector is about to read a finished request's counts."""
+    def request_ended(self, request: Request) -> None:
+        """Called once for each request, before a KV connector reads its counts."""
 
     def take_blocks_to_zero(self) -> list[int]:
         """The blocks allocated since the last call, if the cache needs them zeroed."""
@@ -55,9 +52,5 @@ class BaseScheduler(Scheduler):
         return super()._update_request_with_output(request, tokens, is_stale)
 
     def _connector_finished(self, request: Request) -> Any:
-        self.before_handover(request)
+        self.request_ended(request)
         return super()._connector_finished(request)
-
-    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self.forget_request(request.request_id)
-        return super()._free_request(request, *args, **kwargs)

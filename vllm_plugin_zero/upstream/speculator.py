@@ -1,5 +1,8 @@
 """The passes of vLLM's speculators, outside of their own graphs."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,21 +10,30 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.worker.gpu.cudagraph_utils import AttentionState, BatchExecutionDescriptor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
+from vllm_plugin_zero.hijack import Original, hijacked
+
 _EAGER = CUDAGraphMode.NONE
 
 
-def load_sampling_state(
-    speculator: Any, rows: torch.Tensor, temperature: torch.Tensor, seeds: torch.Tensor
-) -> None:
-    speculator._copy_request_inputs(len(rows), rows, temperature, seeds)
+@contextmanager
+def recordable(
+    speculator: Any, live_rows: torch.Tensor, follow: Callable[[int, int], AttentionState]
+) -> Iterator[None]:
+    """Within this, `propose` writes no KV for a row of -1, and builds no metadata on the
+    host. `follow` gives the metadata for so many rows of a width."""
 
+    def take_rows(original: Original, num_reqs: int, *args: Any, **kwargs: Any) -> None:
+        original(num_reqs, live_rows, *args[1:], **kwargs)
 
-def run_first_pass(
-    speculator: Any, batch_size: int, tokens: int, attention: AttentionState
-) -> None:
-    speculator.on_prefill_begin(batch_size)
-    speculator._prefill(batch_size, tokens, *attention, None, _EAGER)
-    speculator.on_prefill_end(batch_size)
+    def metadata(**kwargs: Any) -> Any:
+        return follow(len(live_rows), int(kwargs["query_start_loc_np"][1])).attn_metadata
+
+    patch = partial(hijacked, speculator, reason="record a draft model's pass")
+    with (
+        patch("_copy_request_inputs", take_rows, mode="wrap"),
+        patch("_build_attn_metadata", metadata),
+    ):
+        yield
 
 
 def begin_decode_passes(
@@ -59,49 +71,3 @@ def plan_block(speculator: Any, batch_size: int) -> AttentionState:
 def context_slots(speculator: Any) -> torch.Tensor:
     """[the draft's KV groups, tokens]: where the target's hidden states are stored."""
     return speculator._context_slot_mappings
-
-
-def store_context(
-    speculator: Any,
-    scored: InputBatch,
-    hidden: torch.Tensor,
-    aux_hidden: list[torch.Tensor] | None,
-    num_rejected: torch.Tensor,
-) -> None:
-    speculator._store_hidden_states(scored.num_tokens, hidden, aux_hidden)
-    speculator.prepare_context_anchor(
-        scored.num_reqs, scored.query_start_loc, num_rejected
-    )
-    speculator._precompute_context_kv(0, scored.num_tokens)
-
-
-def run_block_pass(speculator: Any, batch_size: int, attention: AttentionState) -> None:
-    tokens = batch_size * speculator.num_query_per_req
-    speculator._generate_draft(batch_size, tokens, *attention, None, _EAGER)
-
-
-def load_module_inputs(
-    speculator: Any,
-    hidden: torch.Tensor,
-    scored: InputBatch,
-    num_sampled: torch.Tensor,
-    num_rejected: torch.Tensor,
-    last_sampled: torch.Tensor,
-    next_prefill_tokens: torch.Tensor,
-) -> None:
-    speculator._prepare_inputs(
-        hidden,
-        scored,
-        scored.num_tokens,
-        scored.num_tokens // scored.num_reqs,
-        num_sampled,
-        num_rejected,
-        last_sampled,
-        next_prefill_tokens,
-    )
-
-
-def run_modules(
-    speculator: Any, batch_size: int, tokens: int, attention: AttentionState
-) -> None:
-    speculator._generate_drafts(batch_size, tokens, *attention, None, _EAGER)

@@ -1,13 +1,11 @@
 """Loads a step's LoRA adapters ahead of it, so that a bad one fails only its requests."""
 
-from functools import partial
-
 from msgspec.structs import replace
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
+from vllm_plugin_zero.worker import ranks
 
 
 def load_adapters(runner: GPUModelRunner, step: SchedulerOutput) -> dict[str, str]:
@@ -34,7 +32,7 @@ def load_adapters(runner: GPUModelRunner, step: SchedulerOutput) -> dict[str, st
     causes = {}
     for number, adapter in missing.items():
         try:
-            TensorParallelRanks().attempt(partial(runner.add_lora, adapter))
+            ranks.attempt(runner.add_lora, adapter)
         except Exception as error:  # A damaged checkpoint can raise anything.
             causes[number] = f"The adapter {adapter.lora_name} cannot be loaded: {error}"
             logger.warning("%s", causes[number])

@@ -4,7 +4,6 @@ import math
 from functools import partial
 
 from vllm.config import VllmConfig
-from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.gpu.lora_utils import create_lora_capture_hook
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 
@@ -23,10 +22,9 @@ from vllm_plugin_zero.executor.recordings import Recordings, Supersets
 from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.core.attention import decoding_builder, each_group
 from vllm_plugin_zero.stages.core.parts import EngineParts, Lora
-from vllm_plugin_zero.stages.drafters.base import DrafterParts
-from vllm_plugin_zero.stages.drafters.registry import drafter_class
 from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
 from vllm_plugin_zero.upstream.runner import BaseRunner
+from vllm_plugin_zero.worker import ranks
 
 
 def loaded_model_blocker(runner: BaseRunner) -> str | None:
@@ -57,12 +55,10 @@ def make_executor(
     sizes = recorded_sizes(config, device.records_on_demand)
     engine = _engine_parts(runner, own_sizes)
     workspace = _workspace(runner, device, engine, sizes | own_sizes, switches.max_rounds)
-    drafter = None
-    if name := drafter_class(config):
-        drafter = resolve_obj_by_qualname(name)(engine, workspace, _drafter_parts(runner))
-    pipeline = Pipeline(engine, workspace, drafter)
+    pipeline = Pipeline(engine, workspace)
     recorded = not config.model_config.enforce_eager
-    recordings = Recordings(pipeline.round, option_sets(runner), COMMON_OPTIONS, recorded)
+    options = option_sets(runner), COMMON_OPTIONS
+    recordings = Recordings(pipeline.round, *options, recorded, ranks)
     parts = math.ceil(runner.max_num_reqs / min(map(max, sizes.values())))
     in_flight = parts * config.max_concurrent_batches
     return pipeline, ZeroOverheadExecutor(
@@ -104,7 +100,10 @@ def _engine_parts(runner: BaseRunner, own_sizes: dict[int, list[int]]) -> Engine
         sampler=runner.sampler,
         block_verification=verifier is not None and verifier.use_block_verification,
         draft_logits=runner.speculator.draft_logits if runner.speculator else None,
-        has_draft_head=runner.draft_head is not None,
+        speculator=runner.speculator,
+        draft_context=runner.draft_context,
+        draft_head=runner.draft_head,
+        next_prefill_tokens=runner.req_states.next_prefill_tokens,
     )
 
 
@@ -116,13 +115,6 @@ def _lora(runner: BaseRunner) -> Lora:
         activate=runner.activate_adapters,
         dummies=partial(runner.maybe_setup_dummy_loras, config, remove_lora=False),
         activate_dummies=create_lora_capture_hook(config, runner),
-    )
-
-
-def _drafter_parts(runner: BaseRunner) -> DrafterParts:
-    prefill = runner.req_states.next_prefill_tokens
-    return DrafterParts(
-        runner.speculator, runner.draft_context, runner.draft_head, prefill
     )
 
 

@@ -60,9 +60,8 @@ def _logprobs(
     *own, own_starts = stock.logprobs
     parts = [(result, result.logprobs is not None) for result in results]
     order, starts = _order(stock, own_starts, len(own[0]), parts, places)
-    ids, values, ranks = zip(
-        own, *filter(None, (r.logprobs for r in results)), strict=True
-    )
+    tables = stock.logprobs, *filter(None, (result.logprobs for result in results))
+    ids, values, ranks, _ = zip(*tables, strict=True)
     # A row is as wide as the widest request's, and the front end ignores the rest.
     width = max(table.shape[1] for table in ids)
 

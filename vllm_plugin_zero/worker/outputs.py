@@ -8,7 +8,6 @@ import numpy as np
 from vllm.v1.outputs import (
     AsyncModelRunnerOutput,
     KVConnectorOutput,
-    LogprobsLists,
     ModelRunnerOutput,
 )
 
@@ -56,11 +55,10 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
         output = ZeroOutput(
             req_ids=self.request_ids,
             sampled_token_ids=[update.tokens for update in result.updates],
+            logprobs=result.logprobs,
             sampling_masks=result.sampling_masks,
             kv_connector_output=self.transfers,
         )
-        if result.logprobs is not None:
-            output.logprobs = LogprobsLists(*result.logprobs, result.starts())
         if self.experts is None:
             output.routed_experts = result.routed_experts
         else:
@@ -78,7 +76,6 @@ class PendingBurstOutput(AsyncModelRunnerOutput):
         vLLM wants a row from every request, and only after a rejection does it accept
         that the next step's first position is an upper bound.
         """
-        assert result.routed_experts is not None
         pending, starts = self.experts, np.array(result.starts())
         pending.routed_experts = np.insert(result.routed_experts, starts[1:], 0, axis=0)
         pending.query_start_loc = starts + np.arange(len(starts))

@@ -1,7 +1,10 @@
-"""Agreement among tensor-parallel workers."""
+"""Agreement among tensor-parallel workers.
+
+A rank that gave up alone would leave the others waiting in the next collective.
+"""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from vllm.distributed.parallel_state import get_tp_group
@@ -14,39 +17,41 @@ T = TypeVar("T")
 class RankFailure(RuntimeError):
     """An action failed on only some ranks, or on all with different errors."""
 
+    is_shared = True
+
 
 class _Failure(str):
     """What a failed rank sends, whichever value the other ranks are gathering."""
 
 
-class TensorParallelRanks:
-    """A rank that gave up alone would leave the others waiting in the next collective."""
+def attempt(action: Callable[..., object], *args: Any) -> None:
+    """Run `action`, and raise on every rank if it raised on any."""
+    try:
+        action(*args)
+    except Exception as error:
+        if not _is_shared(error):  # By a `gather` within `action`.
+            gather(_Failure(repr(error)))
+            vars(error)["is_shared"] = True
+        raise
+    gather(None)
 
-    _failure_is_shared = False
 
-    def attempt(self, action: Callable[[], object]) -> None:
-        self._failure_is_shared = False
-        try:
-            action()
-        except Exception as error:
-            if not self._failure_is_shared:  # By a `gather` within `action`.
-                self.gather(_Failure(repr(error)))
-            raise
-        self.gather(None)
+def _is_shared(error: BaseException | None) -> bool:
+    return hasattr(error, "is_shared") or bool(error and _is_shared(error.__context__))
 
-    def any(self, condition: bool) -> bool:
-        return any(self.gather(condition))
 
-    def gather(self, value: T) -> list[T]:
-        group = get_tp_group()
-        values = [value] * group.world_size
-        if group.world_size > 1:
-            if isinstance(value, _Failure):  # The others may be stuck in an all-reduce.
-                logger.warning("Waiting to tell the other ranks of %s", value)
-            torch.distributed.all_gather_object(values, value, group.cpu_group)
-        for rank, sent in enumerate(values):
-            if isinstance(sent, _Failure):
-                self._failure_is_shared = True
-                if values.count(sent) < len(values):
-                    raise RankFailure(f"rank {rank} failed with {sent}")
-        return values
+def on_any(condition: bool) -> bool:
+    return any(gather(condition))
+
+
+def gather(value: T) -> list[T]:
+    group = get_tp_group()
+    values = [value] * group.world_size
+    if group.world_size > 1:
+        if isinstance(value, _Failure):  # The others may be stuck in an all-reduce.
+            logger.warning("Waiting to tell the other ranks of %s", value)
+        torch.distributed.all_gather_object(values, value, group.cpu_group)
+    for rank, sent in enumerate(values):
+        if isinstance(sent, _Failure) and values.count(sent) < len(values):
+            raise RankFailure(f"rank {rank} failed with {sent}")
+    return values

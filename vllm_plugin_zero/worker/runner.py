@@ -18,7 +18,7 @@ from vllm_plugin_zero.engine.record import Rounds, StepRecord, StockStep
 from vllm_plugin_zero.executor.burst import Burst
 from vllm_plugin_zero.executor.device import Device, Lap
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.stages.reasoning import Reasoning
+from vllm_plugin_zero.stages.grammar.stage import Grammar
 from vllm_plugin_zero.worker import lengths
 from vllm_plugin_zero.worker.adapter_loading import load_adapters
 from vllm_plugin_zero.worker.leading_rounds import prepend_rounds
@@ -194,8 +194,8 @@ class ZeroModelRunner(RecordingRunner):
     def _launch(self, request_ids: Sequence[str], plan: StepPlan) -> Burst:
         assert self.executor is not None
         burst = self.executor.launch(request_ids, plan.rounds, plan.drafts, plan.choice)
-        if not self.executor.recordings.failed.isdisjoint(burst.shapes):
-            self._notes.decline(request_ids, "recording failed")
+        if burst.recording_failed:
+            self._notes.declined |= dict.fromkeys(request_ids, "recording failed")
         self._launched.bursts.append(burst)
         return burst
 
@@ -207,21 +207,21 @@ class ZeroModelRunner(RecordingRunner):
 
     def add_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().add_requests(scheduler_output)
-        plan = get_plan(scheduler_output)
-        awaited = plan.reasoning
+        if self.executor is None:
+            return
+        plan, notes = get_plan(scheduler_output), self._notes
         for request in scheduler_output.scheduled_new_reqs:
-            name, futures = request.req_id, []
-            if self.executor is not None:
-                options = self.pipeline.options(request)
-                query = as_query(self, request, options, plan.salts.get(name))
-                self.executor.queries.admit([query])
-                futures = self.pipeline.admit(request, awaited.get(name, Reasoning()))
-                if self.custom_processors.have_taken(query.row):
-                    self._notes.decline([name], PROCESSED)
-                elif self.custom_processors:
-                    self._notes.unprocessed(name)
-            if name in awaited:
-                self._notes.await_preparation(name, futures)
+            name, options = request.req_id, self.pipeline.options(request)
+            query = as_query(self, request, options, plan.salts.get(name))
+            self.executor.queries.admit([query])
+            if (grammar := self.pipeline.grammar) and grammar.name in options:
+                compiled = grammar.admit(request, plan.reasoning.get(name, {}))
+                if name in plan.reasoning:  # Nobody awaits the self-check's.
+                    notes.preparing[name] = compiled
+            if self.custom_processors.have_taken(query.row):
+                notes.declined[name] = PROCESSED
+            elif self.custom_processors:
+                notes.unprocessed.append(name)
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().update_requests(scheduler_output)
@@ -232,7 +232,8 @@ class ZeroModelRunner(RecordingRunner):
         self._notes.forget(request_id)
         if self.executor is not None:
             self.executor.queries.free(request_id)
-            self.pipeline.free(request_id)
+            if self.pipeline.grammar:
+                self.pipeline.grammar.free(request_id)
         return super().remove_request(request_id)
 
     def take_draft_token_ids(self) -> DraftTokenIds | None:
@@ -247,8 +248,7 @@ class ZeroModelRunner(RecordingRunner):
         (request_ids, count), self._drafted = self._drafted, None
         states, queries = self.req_states, self.executor.queries
         request_ids = [name for name in request_ids if name in states.req_id_to_index]
-        options = frozenset[str]().union(*(queries[r].query.options for r in request_ids))
-        guided = self.pipeline.is_guided(options)
+        guided = any(Grammar.name in queries[r].query.options for r in request_ids)
         drafts = states.draft_tokens[:, :count]
         if guided:
             self.zero_device.fence()

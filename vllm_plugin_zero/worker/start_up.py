@@ -1,7 +1,6 @@
 """A runner's start-up: it records the rounds and checks them, or says why it cannot."""
 
 from contextlib import suppress
-from functools import partial
 from importlib.metadata import version
 from typing import Any
 
@@ -19,13 +18,13 @@ from vllm_plugin_zero.engine.own_drafts import (
 )
 from vllm_plugin_zero.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.executor.recordings import Ranks
+from vllm_plugin_zero.hijack import install
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.core.base import Trial
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.pipeline import Pipeline
-from vllm_plugin_zero.upstream.patches import placeholder_drafts
 from vllm_plugin_zero.upstream.runner import BaseRunner
+from vllm_plugin_zero.worker import ranks
 from vllm_plugin_zero.worker.assembly import (
     guided_burst_seconds,
     loaded_attention,
@@ -33,8 +32,7 @@ from vllm_plugin_zero.worker.assembly import (
     make_executor,
 )
 from vllm_plugin_zero.worker.processors import CustomProcessors
-from vllm_plugin_zero.worker.ranks import TensorParallelRanks
-from vllm_plugin_zero.worker.self_check.check import check_own_drafts, self_check
+from vllm_plugin_zero.worker.self_check.check import Sizes, check_own_drafts, self_check
 from vllm_plugin_zero.worker.weights import WeightWatch
 
 
@@ -45,7 +43,7 @@ class RecordingRunner(BaseRunner):
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
-        placeholder_drafts.apply()
+        install("upstream.patches.placeholder_drafts")
         self.zero_device = zero_device
         self.switches = engine_switches(vllm_config)
         self.executor: ZeroOverheadExecutor | None = None
@@ -61,7 +59,7 @@ class RecordingRunner(BaseRunner):
         if not wanted or not self.speculator or config_blocker(self.vllm_config):
             return
         try:
-            TensorParallelRanks().attempt(self._pack_draft_head)
+            ranks.attempt(self._pack_draft_head)
         except Exception as error:
             self._fall_back("the 4-bit draft head failed", error)
             self.draft_head = None
@@ -85,22 +83,21 @@ class RecordingRunner(BaseRunner):
         if self.blocker is not None:
             self.draft_head = None
             return
-        ranks, failure = TensorParallelRanks(), "recording failed"
-        config = self.vllm_config
+        config, failure = self.vllm_config, "recording failed"
         self.drafts_blocker = own_drafts_blocker(config, loaded_attention(self))
         own_sizes = {} if self.drafts_blocker else own_draft_sizes(config)
         sizes = recorded_sizes(config, self.zero_device.records_on_demand)
         try:
-            ranks.attempt(partial(self._make_executor, own_sizes))
+            ranks.attempt(self._make_executor, own_sizes)
             assert self.executor is not None
             with self.pipeline.start_up(), self.custom_processors.set_aside():
-                ranks.attempt(partial(self.executor.recordings.add, sizes, ranks))
+                ranks.attempt(self.executor.recordings.add, sizes)
                 self.weight_watch = WeightWatch(self.recorded_modules)
                 failure = "self-check failed"
                 trials = self.pipeline.trials()
-                ranks.attempt(partial(self_check, self, trials, ranks))
+                ranks.attempt(self_check, self, trials)
                 if own_sizes:
-                    self._add_own_drafts(own_sizes, trials, ranks)
+                    self._add_own_drafts(own_sizes, trials)
             self.executor.drain()
             self.executor.guided_seconds = guided_burst_seconds(self.vllm_config)
         except Exception as error:
@@ -108,16 +105,14 @@ class RecordingRunner(BaseRunner):
             self.blocker = failure
             self._stop_executor()
 
-    def _add_own_drafts(
-        self, sizes: dict[int, list[int]], trials: dict[str, Trial], ranks: Ranks
-    ) -> None:
+    def _add_own_drafts(self, sizes: Sizes, trials: dict[str, Trial]) -> None:
         """If these rounds fail, those without drafts still run."""
         assert self.executor is not None
         failure = "recording them failed"
         try:
-            ranks.attempt(partial(self.executor.recordings.add, sizes, ranks))
+            ranks.attempt(self.executor.recordings.add, sizes)
             failure = "their self-check failed"
-            ranks.attempt(partial(check_own_drafts, self, sizes, trials, ranks))
+            ranks.attempt(check_own_drafts, self, sizes, trials)
         except Exception as error:
             self._fall_back(f"no drafts, as {failure}", error)
             self.drafts_blocker = failure
@@ -128,7 +123,7 @@ class RecordingRunner(BaseRunner):
 
     def _fall_back(self, failure: str, error: Exception) -> None:
         """Warn of a failure, or stop all ranks if one of them cannot go on."""
-        for damage in TensorParallelRanks().gather(self.zero_device.damage()):
+        for damage in ranks.gather(self.zero_device.damage()):
             if damage is not None:
                 raise RuntimeError(
                     f"vllm-plugin-zero: {failure}, and stock steps cannot run either, "

@@ -1,11 +1,10 @@
 """What our workers on both devices have in common."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, install, patches
 from vllm_plugin_zero.upstream.runner import BaseWorker
 from vllm_plugin_zero.worker.runner import ZeroModelRunner
 
@@ -16,11 +15,13 @@ _PART_OF_STEPS = {
 }
 
 
-def _after_bursts(
-    original: Callable[..., Any], self: WorkerWrapperBase, attr: str
-) -> Any:
-    """Each call from the engine looks the worker's method up here, as does a function
-    given to `collective_rpc`. Any of them might change memory that a burst reads."""
+@patches(WorkerWrapperBase, "__getattr__")
+def _after_bursts(original: Original, self: WorkerWrapperBase, attr: str) -> Any:
+    """Let bursts finish before any call other than a step.
+
+    Each call from the engine looks the worker's method up here, as does a function
+    given to `collective_rpc`. Any of them might change memory that a burst reads.
+    """
     if attr not in _PART_OF_STEPS:
         runner = getattr(vars(self).get("worker"), "model_runner", None)
         if isinstance(runner, ZeroModelRunner):
@@ -33,10 +34,7 @@ class ZeroWorker(BaseWorker):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        reason = "let bursts finish before any call other than a step"
-        apply_hijack(
-            WorkerWrapperBase, "__getattr__", _after_bursts, mode="wrap", reason=reason
-        )
+        install("worker.worker")
 
     def zero_stats(self) -> dict[str, Any]:
         """This worker's counters, for `collective_rpc("zero_stats")`."""

@@ -1,1 +1,1 @@
-"""Patches that the CPU platform needs. Each module has an `apply()`."""
+"""Patches that the CPU platform needs."""

@@ -1,4 +1,4 @@
-"""The C++ kernels that DFlash calls directly, to turn hidden states into keys."""
+"""Replaces the C++ kernels that DFlash calls directly, which the PyPI wheel lacks."""
 
 from importlib import import_module
 
@@ -7,21 +7,17 @@ import torch
 from vllm_plugin_zero.cpu.kernels import pointwise
 from vllm_plugin_zero.cpu.kernels.launch import as_rows
 from vllm_plugin_zero.cpu.refusals import refusal
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import patches
 from vllm_plugin_zero.upstream import names
 
-
-def apply() -> None:
-    reason = "it calls a C++ kernel that the PyPI wheel lacks"
-    ops = import_module(names.CUSTOM_OPS)
-    apply_hijack(ops, "rms_norm", _rms_norm, reason=reason)
-    apply_hijack(ops, "rotary_embedding", _rotary_embedding, reason=reason)
+_OPS = import_module(names.CUSTOM_OPS)
 
 
+@patches(_OPS, "rms_norm", "replace")
 def _rms_norm(
     out: torch.Tensor, input: torch.Tensor, weight: torch.Tensor, epsilon: float
 ) -> None:
-    """A matrix of weights has a row for each entry of the input's first dimension."""
+    # A matrix of weights has a row for each entry of the input's first dimension.
     parts = (
         zip(out, input, weight, strict=True)
         if weight.dim() == 2
@@ -32,6 +28,7 @@ def _rms_norm(
         pointwise.copy_rows(target.view(normalised.shape), normalised)
 
 
+@patches(_OPS, "rotary_embedding", "replace")
 def _rotary_embedding(
     positions: torch.Tensor,
     query: torch.Tensor,

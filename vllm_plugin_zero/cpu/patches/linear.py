@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 from vllm.model_executor.layers import utils, vocab_parallel_embedding
 
 from vllm_plugin_zero.cpu.kernels.linear import linear
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import patches
 
 
 class Redirect(TorchFunctionMode):
@@ -24,15 +24,7 @@ class Redirect(TorchFunctionMode):
         return chosen(*args, **kwargs or {})
 
 
-def apply() -> None:
-    for module in (utils, vocab_parallel_embedding):
-        apply_hijack(
-            module,
-            "dispatch_cpu_unquantized_gemm",
-            _choose_kernel,
-            reason="the PyPI wheel has no fast CPU matrix kernel",
-        )
-
-
+@patches(utils, "dispatch_cpu_unquantized_gemm", "replace")
+@patches(vocab_parallel_embedding, "dispatch_cpu_unquantized_gemm", "replace")
 def _choose_kernel(layer: torch.nn.Module, remove_weight: bool) -> None:
     layer.cpu_linear = linear  # type: ignore[assignment]

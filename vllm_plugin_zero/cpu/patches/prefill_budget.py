@@ -4,30 +4,20 @@ vLLM fills in its default before any platform hook runs, and keeps no trace of h
 done so. A user who asks for exactly the default must still get it.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 from vllm_plugin_zero.upstream import names
 
 # In `additional_config`, if the user left the size of prefill chunks open.
 TIMED_PREFILL = "_zero_timed_prefill"
 
 
-def apply() -> None:
-    apply_hijack(
-        EngineArgs,
-        names.SET_DEFAULT_BUDGETS,
-        _set_defaults,
-        mode="wrap",
-        reason="the scheduler must tell a default token budget from the user's",
-    )
-
-
+@patches(EngineArgs, names.SET_DEFAULT_BUDGETS)
 def _set_defaults(
-    original: Callable[..., None], self: EngineArgs, *args: Any, **kwargs: Any
+    original: Original, self: EngineArgs, *args: Any, **kwargs: Any
 ) -> None:
     if isinstance(self.additional_config, dict) and not (
         self.max_num_batched_tokens

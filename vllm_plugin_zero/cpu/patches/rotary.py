@@ -1,4 +1,4 @@
-"""Sends rotary embeddings to our CPU kernel.
+"""Sends rotary embeddings to our CPU kernel: the PyPI wheel lacks vLLM's.
 
 `CustomOp.register_oot` matches exact class names, so it would miss the many
 subclasses (Llama 3, YaRN, ...) that inherit this method.
@@ -14,24 +14,10 @@ from vllm.model_executor.layers.rotary_embedding.mrope import (
 )
 
 from vllm_plugin_zero.cpu.kernels.pointwise import mix_angles, rotate
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import patches
 
 
-def apply() -> None:
-    apply_hijack(
-        RotaryEmbedding,
-        "forward_cpu",
-        _forward_cpu,
-        reason="it calls a C++ kernel that the PyPI wheel lacks",
-    )
-    apply_hijack(
-        MRotaryEmbedding,
-        "forward_cpu",
-        _forward_mixed,
-        reason="it would run as some thirty ATen calls",
-    )
-
-
+@patches(RotaryEmbedding, "forward_cpu", "replace")
 def _forward_cpu(
     self: RotaryEmbedding,
     positions: torch.Tensor,
@@ -41,6 +27,7 @@ def _forward_cpu(
     return _rotate_both(self, positions, self.cos_sin_cache, query, key)
 
 
+@patches(MRotaryEmbedding, "forward_cpu", "replace")
 def _forward_mixed(
     self: MRotaryEmbedding,
     positions: torch.Tensor,

@@ -11,19 +11,11 @@ from typing import Any
 from triton.runtime.interpreter import InterpretedFunction
 from triton.runtime.jit import JITFunction
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import patches
 
 _interpreted = cache(InterpretedFunction)
 
 
-def apply() -> None:
-    apply_hijack(
-        JITFunction,
-        "__call__",
-        _call,
-        reason="helpers decorated before the CPU was chosen must be interpreted too",
-    )
-
-
+@patches(JITFunction, "__call__", "replace")
 def _call(self: JITFunction, *args: Any, **kwargs: Any) -> Any:
     return _interpreted(self.fn)(*args, **kwargs)

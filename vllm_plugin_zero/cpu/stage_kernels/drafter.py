@@ -35,3 +35,26 @@ def void_finished(
     for i in range(start, stop):
         for j in range(count if live_rows[i] < 0 else 0):
             values[i * count + j] = -1
+
+
+@kernel
+def measure_ngram(
+    start: int,
+    stop: int,
+    rows: Pointer,
+    scores: Pointer,
+    total_len: Pointer,
+    lens: Pointer,
+    matches: Pointer,
+    num_scores: int,
+    radix: int,
+) -> None:
+    for i in range(start, stop):
+        best = 0
+        for j in range(num_scores):
+            best = max(best, scores[i * num_scores + j])
+        length, position = divmod(max(best - 1, 0), radix)
+        lens[i] = 0
+        if rows[i] >= 0:
+            matches[rows[i]] = length
+            lens[i] = total_len[rows[i]] - position - length if best else 0

@@ -20,8 +20,8 @@ from vllm_plugin_zero.executor.buffers import (
     Results,
     Verdict,
 )
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.stages.options.logprobs import ENTRY, RANK, VALUES, LogprobBuffers
+from vllm_plugin_zero.executor.stage import RoundShape
+from vllm_plugin_zero.stages.options.logprobs import ENTRY, MOST_NAMED, LogprobBuffers
 
 # Logits that one vector pass summarises, so that most need no closer look.
 _CHUNK = 256
@@ -81,6 +81,7 @@ def _keep_logprobs(
     width: int,
 ) -> None:
     weights, size = scratch(_CHUNK, np.float32), logits.vocab_size
+    ids = scratch(ENTRY, np.int32)
     for place in range(start, stop):
         i, j = divmod(place, width)
         row = batch.live_rows[i]
@@ -90,7 +91,6 @@ def _keep_logprobs(
         alternatives = min(np.int64(buffers.alternatives[row]), size)
         delivered = results.data[i * results.stride + COUNT]
         entry = (i * buffers.most_tokens + delivered + j) * ENTRY
-        ids, values = at(buffers.words, entry), at(buffers.floats, entry + VALUES)
 
         ids[0] = verdict.token_ids[i * verdict.stride + j]
         if alternatives:
@@ -99,11 +99,13 @@ def _keep_logprobs(
         if buffers.normalise:
             peak = largest(scores, size)
             log_mass = _log_mass(scores, size, np.float32(peak), weights)
-        buffers.normalisers[2 * place] = peak
-        buffers.normalisers[2 * place + 1] = log_mass
-        for column in range(alternatives + 1):
-            values[column] = load(scores, ids[column]) - peak - log_mass
+        for column in range(buffers.num_named[row]):
+            ids[1 + column] = buffers.named[row * MOST_NAMED + column]
+        for column in range(alternatives + buffers.num_named[row] + 1):
+            value = load(scores, ids[column]) - peak - log_mass
+            buffers.words[entry + 1 + 2 * column] = ids[column]
+            buffers.floats[entry + 2 + 2 * column] = value
         chosen, rank = load(scores, ids[0]), np.int32(0)
         for token in range(size):
             rank = np.int32(rank + np.int32(load(scores, token) >= chosen))
-        ids[RANK] = rank
+        buffers.words[entry] = rank

@@ -13,7 +13,9 @@ def _slot(table: Pointer, columns: int, block_size: int, position: int) -> int:
     return block * block_size + position % block_size if block else -1
 
 
-@replaces_kernel
+@replaces_kernel(
+    ignored="block_stride cp_rank PAD_SLOT_ID CP_SIZE CP_INTERLEAVE NUM_PAD_PROGRAMS"
+)
 def prepare_block_pass(
     start: int,
     stop: int,

@@ -6,7 +6,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import Pointer, as_word, at, pointer_
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel
+@replaces_kernel()
 def apply_write(
     start: int,
     stop: int,
@@ -35,7 +35,7 @@ def apply_write(
                 output_ptr[row * as_word(output_stride) + column + i] = source[i]
 
 
-@replaces_kernel
+@replaces_kernel()
 def gather_block_tables(
     start: int,
     stop: int,
@@ -69,7 +69,7 @@ def gather_block_tables(
                 gathered[i * stride + j] = block if j >= out_of_reach else 0
 
 
-@replaces_kernel
+@replaces_kernel(ignored="dcp_sharded cp_rank CP_SIZE CP_INTERLEAVE")
 def compute_slot_mappings(
     start: int,
     stop: int,

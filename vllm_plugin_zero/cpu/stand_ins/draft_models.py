@@ -16,7 +16,7 @@ def close_batch(
         seq_lens[i] = 0
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_draft_model_pass(
     start: int,
     stop: int,
@@ -55,7 +55,7 @@ def prepare_draft_model_pass(
         last_token_indices_ptr[i] = 0
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_first_head_pass(
     start: int,
     stop: int,
@@ -95,7 +95,7 @@ def prepare_first_head_pass(
         last_token_indices_ptr[i] = 0
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_second_head_pass(
     start: int,
     stop: int,
@@ -125,7 +125,7 @@ def prepare_second_head_pass(
     close_batch(requests, max_num_reqs, requests, query_start_loc_ptr, seq_lens_ptr)
 
 
-@replaces_kernel
+@replaces_kernel()
 def finish_head_pass(
     start: int,
     stop: int,

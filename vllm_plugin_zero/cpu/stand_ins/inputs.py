@@ -4,7 +4,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import Pointer, address_of, at
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_prefill_inputs(
     start: int,
     stop: int,
@@ -34,7 +34,7 @@ def prepare_prefill_inputs(
             next_prefill_tokens_ptr[j * next_prefill_tokens_stride + row] = ahead
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_pos_seq_lens(
     start: int,
     stop: int,
@@ -57,7 +57,7 @@ def prepare_pos_seq_lens(
         seq_lens_ptr[i] = 0
 
 
-@replaces_kernel
+@replaces_kernel()
 def combine_sampled_and_draft_tokens(
     start: int,
     stop: int,
@@ -89,7 +89,7 @@ def combine_sampled_and_draft_tokens(
             input_ids_ptr[first + NUM_NEW_SAMPLED_TOKENS + j] = draft
 
 
-@replaces_kernel
+@replaces_kernel(added={"IS_SINGLE_TOKEN": False})
 def get_num_sampled_and_rejected(
     start: int,
     stop: int,
@@ -111,7 +111,7 @@ def get_num_sampled_and_rejected(
             num_rejected_ptr[i] = scored - num_sampled_ptr[i]
 
 
-@replaces_kernel
+@replaces_kernel()
 def post_update(
     start: int,
     stop: int,
@@ -154,7 +154,7 @@ def post_update(
         num_computed_tokens_ptr[row] -= num_rejected_ptr[i]
 
 
-@replaces_kernel
+@replaces_kernel()
 def post_update_num_computed_tokens(
     start: int,
     stop: int,
@@ -167,7 +167,7 @@ def post_update_num_computed_tokens(
         num_computed_tokens_ptr[idx_mapping_ptr[i]] += scheduled
 
 
-@replaces_kernel
+@replaces_kernel()
 def expand_idx_mapping(
     start: int,
     stop: int,
@@ -182,7 +182,7 @@ def expand_idx_mapping(
             expanded_local_pos_ptr[logit] = logit - cu_num_logits_ptr[i]
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_rope_positions(
     start: int,
     stop: int,

@@ -11,7 +11,7 @@ from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel
+@replaces_kernel()
 def log_softmax(
     start: int,
     stop: int,
@@ -36,7 +36,7 @@ def log_softmax(
             output_ptr[i * topk + j] = logit - peak - math.log(mass)
 
 
-@replaces_kernel
+@replaces_kernel()
 def ranks(
     start: int,
     stop: int,
@@ -57,7 +57,7 @@ def ranks(
         output_ptr[i] = rank
 
 
-@replaces_kernel
+@replaces_kernel()
 def next_prompt_tokens(
     start: int,
     stop: int,
@@ -79,7 +79,7 @@ def next_prompt_tokens(
             ]
 
 
-@replaces_kernel
+@replaces_kernel()
 def flatten_sampled(
     start: int,
     stop: int,
@@ -96,7 +96,7 @@ def flatten_sampled(
             ]
 
 
-@replaces_kernel
+@replaces_kernel()
 def list_token_ids(
     start: int,
     stop: int,

@@ -21,7 +21,7 @@ def _read_again(rejected: int, cached: int) -> int:
     return min(max(rejected - 1, 0), cached)
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_module_tokens(
     start: int,
     stop: int,
@@ -77,7 +77,7 @@ def prepare_module_tokens(
         last_token_indices_ptr[i] = 0
 
 
-@replaces_kernel
+@replaces_kernel()
 def prepare_module_states(
     start: int,
     stop: int,
@@ -123,7 +123,7 @@ def prepare_module_states(
                 _copy(input_embeds_ptr, to, cached, origin, hidden_size)
 
 
-@replaces_kernel
+@replaces_kernel()
 def void_trailing_slots(
     start: int,
     stop: int,
@@ -140,7 +140,7 @@ def void_trailing_slots(
                 slot_mappings_ptr[group * slot_mappings_stride0 + token] = PAD_ID
 
 
-@replaces_kernel
+@replaces_kernel()
 def cache_module_inputs(
     start: int,
     stop: int,
@@ -187,7 +187,7 @@ def cache_module_inputs(
                 _copy(embeds, to, draft_input_embeds_ptr, origin, hidden_size)
 
 
-@replaces_kernel
+@replaces_kernel()
 def shift_tokens(
     start: int,
     stop: int,
@@ -204,7 +204,7 @@ def shift_tokens(
             input_ids_ptr[last_token_indices_ptr[i]] = draft_tokens_ptr[i]
 
 
-@replaces_kernel
+@replaces_kernel()
 def shift_embeddings(
     start: int,
     stop: int,

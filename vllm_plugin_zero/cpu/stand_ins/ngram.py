@@ -9,7 +9,7 @@ from vllm_plugin_zero.cpu.kernels.repeats import longest_repeat
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel
+@replaces_kernel()
 def scan_for_ngram(
     start: int,
     stop: int,
@@ -34,7 +34,7 @@ def scan_for_ngram(
         scratch_ptr[i * scratch_stride] = score if length >= MIN_N else 0
 
 
-@replaces_kernel
+@replaces_kernel(ignored="num_sampled_ptr N_BLOCKS")
 def propose_ngram(
     start: int,
     stop: int,

@@ -10,7 +10,7 @@ from vllm_plugin_zero.cpu.kernels.workspace import workspace
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel
+@replaces_kernel()
 def min_p(
     start: int,
     stop: int,
@@ -31,7 +31,7 @@ def min_p(
                 logits[token] = -np.inf if logits[token] < floor else logits[token]
 
 
-@replaces_kernel
+@replaces_kernel()
 def count_tokens(
     start: int,
     stop: int,
@@ -57,7 +57,7 @@ def count_tokens(
                 output_bin_counts_ptr[row * output_bin_counts_stride + token] += 1
 
 
-@replaces_kernel
+@replaces_kernel()
 def penalties(
     start: int,
     stop: int,
@@ -109,7 +109,7 @@ def penalties(
                     logits[token] -= presence
 
 
-@replaces_kernel
+@replaces_kernel()
 def bias(
     start: int,
     stop: int,
@@ -171,7 +171,7 @@ def bias(
                     logits[ids[j]] = saved[j]
 
 
-@replaces_kernel
+@replaces_kernel()
 def bad_words(
     start: int,
     stop: int,
@@ -212,7 +212,7 @@ def bad_words(
                 logits_ptr[i * logits_stride + last[0]] = -np.inf
 
 
-@replaces_kernel
+@replaces_kernel()
 def grammar(
     start: int,
     stop: int,

@@ -9,7 +9,7 @@ from vllm_plugin_zero.cpu.kernels.pointers import Pointer, at, pointer_to
 from vllm_plugin_zero.cpu.stand_ins.adapter import replaces_kernel
 
 
-@replaces_kernel
+@replaces_kernel(ignored="HAS_IDX_MAPPING")
 def find_columns(
     start: int,
     stop: int,
@@ -55,7 +55,7 @@ def _move(layout: Any, state: int, row: int, old: int, new: int, token: int) -> 
             target[byte] = source[byte]
 
 
-@replaces_kernel
+@replaces_kernel(ignored="num_reqs HAS_IDX_MAPPING ZERO_TEMPORAL_TOKEN_BIAS")
 def copy_states(
     start: int,
     stop: int,
@@ -98,7 +98,10 @@ def copy_states(
             _move(layout, state, row, old, new, token_bias_ptr[row])
 
 
-@replaces_kernel
+@replaces_kernel(
+    ignored="num_scheduled_tokens_ptr num_draft_tokens_ptr num_reqs HAS_IDX_MAPPING "
+    "PRECOMPUTED_NEW_COMPUTED SKIP_TEMPORAL_STATE_COPY"
+)
 def save_block_end(
     start: int,
     stop: int,
@@ -149,7 +152,7 @@ def save_block_end(
             _move(layout, state, row, old, new, token)
 
 
-@replaces_kernel
+@replaces_kernel()
 def note_accepted(
     start: int,
     stop: int,
@@ -162,7 +165,7 @@ def note_accepted(
             num_accepted_ptr[idx_mapping_ptr[i]] = max(num_sampled_ptr[i], 1)
 
 
-@replaces_kernel
+@replaces_kernel()
 def zero_blocks(
     start: int,
     stop: int,

@@ -12,7 +12,7 @@ from vllm_plugin_zero.cpu.stand_ins.adapter import (
 )
 
 
-@replaces_kernel
+@replaces_kernel()
 def divide_by_temperature(
     start: int,
     stop: int,
@@ -30,14 +30,16 @@ def divide_by_temperature(
                 store(logits, token, load(logits, token) / temperature)
 
 
-@replaces_function
+@replaces_function(ignored="has_topp_only_rows")
 def apply_top_k_top_p(
     logits: torch.Tensor, k: torch.Tensor | None, p: torch.Tensor | None
 ) -> torch.Tensor:
     return logits if k is None and p is None else truncate(logits, k, p)
 
 
-@replaces_function
+@replaces_function(
+    declined="use_fp64 logits_cache_source logits_cache_row_mapping", added={"bias": None}
+)
 def gumbel_sample(
     logits: torch.Tensor,
     expanded_idx_mapping: torch.Tensor,
@@ -56,12 +58,12 @@ def gumbel_sample(
     return draw(*arguments, is_drafting, logits_cache, logits_cache_col)
 
 
-@replaces_function
+@replaces_function()
 def greedy_argmax(logits: torch.Tensor) -> torch.Tensor:
     return pick_best(logits)
 
 
-@replaces_kernel
+@replaces_kernel()
 def list_support(
     start: int,
     stop: int,

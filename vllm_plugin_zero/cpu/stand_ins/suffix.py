@@ -83,7 +83,7 @@ def _vote(
     return most, votes
 
 
-@replaces_kernel
+@replaces_kernel()
 def scan_for_suffix(
     start: int,
     stop: int,
@@ -105,7 +105,9 @@ def scan_for_suffix(
         scratch_ptr[i * scratch_stride] = length * Lp1 + end
 
 
-@replaces_kernel
+@replaces_kernel(
+    ignored="num_blocks stats_ptr last_bucket_ptr last_valid_ptr conf_ptr ADAPTIVE"
+)
 def propose_suffix(
     start: int,
     stop: int,
@@ -167,7 +169,7 @@ def propose_suffix(
             drafts[j] = last_sampled_ptr[row]
 
 
-@replaces_kernel
+@replaces_kernel(ignored="num_docs")
 def ingest(
     start: int,
     stop: int,

@@ -30,7 +30,7 @@ def _last(
     return known
 
 
-@replaces_kernel
+@replaces_kernel()
 def find_markers(
     start: int,
     stop: int,
@@ -74,7 +74,7 @@ def find_markers(
         cached_scan_pos_ptr[row] = max(length - MAX_LEN + 1, 0)
 
 
-@replaces_kernel
+@replaces_kernel()
 def force_end(
     start: int,
     stop: int,

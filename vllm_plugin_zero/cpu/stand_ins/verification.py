@@ -12,7 +12,7 @@ from vllm_plugin_zero.cpu.stand_ins.adapter import (
 )
 
 
-@replaces_kernel
+@replaces_kernel()
 def gather_draft_sampled(
     start: int,
     stop: int,
@@ -34,7 +34,13 @@ def gather_draft_sampled(
         draft_sampled_ptr[i] = -1 if step > 0 and in_prompt else input_ids_ptr[token]
 
 
-@replaces_function
+@replaces_function(
+    ignored="expanded_idx_mapping expanded_local_pos skip_masked_vocab_blocks "
+    "fly_entropy_threshold fly_entropy_top_k",
+    declined="synthetic_conditional_rates use_fp64 fly_window_size contexts "
+    "watermarking watermarking_skip_mask watermark_key",
+    added={"draft_temperature": None},
+)
 def rejection_sample(
     target_logits: torch.Tensor,
     draft_logits_cache: Any,

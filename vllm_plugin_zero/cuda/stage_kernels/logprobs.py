@@ -9,14 +9,13 @@ from vllm import envs
 from vllm.v1.worker.gpu.sample.logprob import compute_token_logprobs
 
 from vllm_plugin_zero.executor.buffers import COUNT, Batch, Logits, Results, Verdict
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundShape
 from vllm_plugin_zero.stages.options import logprobs
 
 _COUNT = tl.constexpr(COUNT)
 _MOST = tl.constexpr(logprobs.MAX_LOGPROBS)
 _SLOTS = tl.constexpr(triton.next_power_of_2(logprobs.MAX_LOGPROBS))
-_VALUES = tl.constexpr(logprobs.VALUES)
-_RANK = tl.constexpr(logprobs.RANK)
+_MOST_NAMED = tl.constexpr(logprobs.MOST_NAMED)
 _ENTRY = tl.constexpr(logprobs.ENTRY)
 _BLOCK = 4096
 _LOWEST = tl.constexpr(-(2**63))
@@ -145,13 +144,11 @@ def _combine(
         log_mass = -tl.load(best_logprobs + place)
     peak = tl.where(buffers.normalise != 0, peak, 0.0)
     log_mass = tl.where(buffers.normalise != 0, log_mass, 0.0)
-    tl.store(buffers.normalisers + 2 * place, peak)
-    tl.store(buffers.normalisers + 2 * place + 1, log_mass)
 
     delivered = tl.load(results.data + i * results.stride + _COUNT)
     entry = (i * buffers.most_tokens + delivered + j) * _ENTRY
     ranks = tl.load(summaries.ranks + at, mask=exists, other=0)
-    tl.store(buffers.words + entry + _RANK, tl.sum(ranks, axis=0))
+    tl.store(buffers.words + entry, tl.sum(ranks, axis=0))
 
     slots = tl.arange(0, _SLOTS)[None, :]
     found = exists[:, None] & (slots < wanted)
@@ -160,9 +157,12 @@ def _combine(
     )
     token = tl.load(verdict.token_ids + i * verdict.stride + j).to(tl.int64)
     best = tl.full((), _HIGHEST, tl.int64)
-    for column in range(tl.minimum(wanted, logits.vocab_size) + 1):
+    row = tl.load(live_rows + i)
+    num_named = tl.load(buffers.num_named + row)
+    for column in range(tl.minimum(wanted, logits.vocab_size) + num_named + 1):
         logit = tl.load(logits.data + place * logits.stride + token).to(tl.float32)
-        tl.store(buffers.words + entry + column, token)
-        tl.store(buffers.floats + entry + _VALUES + column, logit - peak - log_mass)
+        tl.store(buffers.words + entry + 1 + 2 * column, token)
+        tl.store(buffers.floats + entry + 2 + 2 * column, logit - peak - log_mass)
         best = tl.max(tl.max(tl.where(keys < best, keys, _LOWEST), axis=1), axis=0)
-        token = _LAST_ID - (best & _LAST_ID)
+        named = tl.load(buffers.named + row * _MOST_NAMED + column, column < num_named)
+        token = tl.where(column < num_named, named, _LAST_ID - (best & _LAST_ID))

@@ -1,17 +1,16 @@
 """LoRA. Each request's adapter is fixed for a burst, and the model's layers apply it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.request import LoRARequest
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.lora_utils import NO_LORA_ID
 
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.shapes import RoundShape
+from vllm_plugin_zero.executor.stage import RoundShape
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
 
@@ -28,9 +27,6 @@ class Adapters(VllmStage):
     @classmethod
     def applies(cls, engine: EngineParts) -> bool:
         return engine.lora is not None
-
-    def asked_by(self, request: NewRequestData) -> bool:
-        return request.lora_request is not None
 
     def set_up(self) -> None:
         assert self.engine.lora is not None
@@ -50,7 +46,7 @@ class Adapters(VllmStage):
             while self._trial_weights:
                 self._trial_weights.pop().zero_()
 
-    def trial(self) -> Trial:
+    def prepare_trial(self) -> Trial:
         """A dummy adapter changes nothing, so it gets weights for the last layer."""
         adapter = LoRARequest("self-check", 1, "/not/a/real/path")
         self._lora.manager.add_adapter(adapter)
@@ -70,7 +66,7 @@ class Adapters(VllmStage):
             active = most if self.name in shape.options else 0
             self._lora.activate_dummies(active, shape.batch_size, shape.tokens)
 
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
         state, ids = self._lora.state, np.full(shape.batch_size, NO_LORA_ID)
         ids[: len(queries)] = state.lora_ids[[query.row for query in queries]]
         mapping = tuple(ids.repeat(shape.width).tolist())

@@ -1,7 +1,6 @@
 """What the stages of vLLM's models have in common."""
 
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple
@@ -9,14 +8,13 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from vllm import SamplingParams
 from vllm.lora.request import LoRARequest
-from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
 from vllm.v1.worker.gpu.input_batch import InputBatch
 
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import Stage, Workspace
+from vllm_plugin_zero.executor.stage import RoundShape, Stage, Workspace
 from vllm_plugin_zero.stages.core.parts import EngineParts
-from vllm_plugin_zero.stages.reasoning import Reasoning
+
+_PLAIN = SamplingParams()
 
 
 class Trial(NamedTuple):
@@ -44,6 +42,7 @@ class VllmStage(Stage):
     serves: ClassVar[tuple[str, ...]] = ()
     # Optional stages that must run whenever this one does.
     needs: tuple[str, ...] = ()
+    trial: Trial | None = None  # None if the other stages' trials cover this one.
 
     def __init__(self, engine: EngineParts, workspace: Workspace) -> None:
         self.engine, self.workspace = engine, workspace
@@ -71,25 +70,18 @@ class VllmStage(Stage):
 
     def wanted(self, params: SamplingParams) -> bool:
         """Whether a request with these values needs this optional stage."""
-        return False
-
-    def asked_by(self, request: NewRequestData) -> bool:
-        return self.wanted(request.sampling_params)
-
-    def admit(self, request: NewRequestData, reasoning: Reasoning) -> Future[Any] | None:
-        """Prepare for a request, which may burst once the future is done."""
-        return None
-
-    def free(self, request_id: str) -> None:
-        """Forget a request, whether or not it was admitted."""
+        return self.optional and any(
+            getattr(params, name) not in (getattr(_PLAIN, name), [], {})
+            for name in self.fields
+        )
 
     def start_up(self) -> AbstractContextManager[object]:
         """The context in which the first rounds are recorded and checked."""
         return nullcontext()
 
-    def trial(self) -> Trial | None:
-        """Called within `start_up`. None if the other stages' trials cover this one."""
-        return None
+    def prepare_trial(self) -> Trial | None:
+        """Called within `start_up`, once the rounds are recorded."""
+        return self.trial
 
     def fixed(self, moving: UvaBackedTensor, fill: float = 0) -> torch.Tensor:
         """Copy a per-request value of vLLM's to an address that a recording may hold."""
@@ -109,7 +101,10 @@ class BatchStage(VllmStage):
 
     def input_batch(self, shape: RoundShape, rows: torch.Tensor) -> InputBatch:
         """The round's scoring pass. Only its device tensors follow the requests."""
-        return replace(self._input_batches[shape[:2]], idx_mapping=rows)
+        batch = self._input_batches[shape[:2]]
+        # In NumPy, since a recording on the CPU takes any tensor for the device's.
+        bounds = batch.num_scheduled_tokens
+        return replace(batch, idx_mapping=rows, seq_lens_cpu_upper_bound=bounds)
 
     def batch_of(self, request_ids: list[str], guided: bool) -> InputBatch:
         """For code that reads only who is in the batch, and whether any has a grammar."""

@@ -1,10 +1,7 @@
 """Points the attention metadata at each request's KV blocks and its next slots."""
 
-from collections.abc import Sequence
-
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.executor.stage import RoundShape, RoundState
 from vllm_plugin_zero.stages.core.attention import (
     REBUILT,
     REFRESHED,
@@ -25,11 +22,14 @@ class KvBlocks(VllmStage):
         self._attention = StaticAttention(
             engine, engine.input_buffers, engine.attn_groups
         )
+        # A request whose first round fills a block, and whose second starts the next.
+        skipped = engine.config.cache_config.block_size - 1 - len(Trial().prompt)
+        self.trial = Trial({"logprobs": 1}, skipped=max(skipped, 0))
 
     def plan(self, shape: RoundShape) -> None:
         self._attention.plan(shape.batch_size, shape.width)
 
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
         tables = self.engine.block_tables
         tables.gather_block_tables(
             self.workspace.batch.members[: len(queries)],
@@ -38,11 +38,6 @@ class KvBlocks(VllmStage):
         )
         map_block_tables(tables, self.engine.attn_groups, shape.batch_size)
 
-    def trial(self) -> Trial:
-        """A request whose first round fills a block, and whose second starts the next."""
-        skipped = self.engine.config.cache_config.block_size - 1 - len(Trial().prompt)
-        return Trial({"logprobs": 1}, skipped=max(skipped, 0))
-
     def run(self, state: RoundState) -> None:
-        live_rows, positions = state.batch.live_rows, state.inputs.positions
-        state.attention = self._attention.refresh(live_rows, positions, state.shape.width)
+        rows, width = state.batch.live_rows, state.shape.width
+        state.attention = self._attention.refresh(rows, width)

@@ -7,7 +7,7 @@ change them only in place.
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -61,8 +61,11 @@ class EngineParts:
 
     sampler: "Sampler"
     block_verification: bool
+    speculator: Any  # vLLM's, or None.
     draft_logits: "DraftLogitsCache | None"  # Only if drafts are sampled.
-    has_draft_head: bool  # The drafter's 4-bit head.
+    draft_context: Callable[[], AbstractContextManager[object]]  # For a draft's passes.
+    draft_head: Any  # Our `DraftHead`, or None.
+    next_prefill_tokens: torch.Tensor
 
     @property
     def own_drafts(self) -> bool:

@@ -12,15 +12,13 @@ from vllm_plugin_zero.upstream.sampler import draft_temperature_option
 class Sample(VllmStage):
     name = "sample"
     fields = ("seed",)
+    trial = Trial()
 
     def set_up(self) -> None:
         self._ones = torch.ones_like(self.workspace.inputs.seq_lens)
         self._lens = torch.ones_like(self._ones)
         if self.engine.config.speculative_config:
             self._temperatures = draft_temperature_option(self.engine.sampler, self.fixed)
-
-    def trial(self) -> Trial:
-        return Trial()
 
     def run(self, state: RoundState) -> None:
         context, shape = state.context, state.shape

@@ -4,7 +4,7 @@ The copy only shortlists: the best few tokens get their logits from the real hea
 draft is nearly always the real head's. The target never uses the copy.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -13,10 +13,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
+from vllm.sampling_params import SamplingParams, SamplingType
 
 from vllm_plugin_zero.executor.device import Device
-from vllm_plugin_zero.hijack import hijacked
+from vllm_plugin_zero.hijack import Original, hijacked
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.core.base import VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 # A head with a smaller share of the drafter's weights is not worth a copy.
 _LEAST_SHARE = 1 / 6
@@ -111,15 +114,25 @@ class DraftHead:
         self._sample.copy_(self._weight[:, 0])
 
     def _apply(
-        self,
-        original: Callable[..., torch.Tensor],
-        layer: Any,
-        x: torch.Tensor,
-        bias: torch.Tensor | None = None,
+        self, original: Original, layer: Any, x: torch.Tensor, bias: Any = None
     ) -> torch.Tensor:
         if len(x) > self._kernels.MOST_ROWS or x.dim() != 2 or bias is not None:
             return original(layer, x, bias)
         return self._kernels.head_logits(x.contiguous(), self._packed, self._weight)
+
+
+class Seeded(VllmStage):
+    """A seed's tokens depend on the drafts. This stage's name among a round's options
+    selects the recording in which the drafter uses its real head."""
+
+    name = "seeded"
+
+    @classmethod
+    def applies(cls, engine: EngineParts) -> bool:
+        return engine.draft_head is not None
+
+    def wanted(self, params: SamplingParams) -> bool:
+        return params.sampling_type == SamplingType.RANDOM_SEED
 
 
 def _body_bytes(model: torch.nn.Module) -> int:

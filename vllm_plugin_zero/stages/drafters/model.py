@@ -1,114 +1,105 @@
-"""Drafters that run their model once for each proposal."""
+"""Drafters with a model and a KV cache."""
 
-import torch
-from vllm.v1.worker.gpu.cudagraph_utils import AttentionState
-from vllm.v1.worker.gpu.input_batch import InputBatch
-from vllm.v1.worker.gpu.spec_decode.standalone_ar import speculator as standalone
-from vllm.v1.worker.gpu.spec_decode.target_dependent_ar import speculator as dependent
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
 
 from vllm_plugin_zero.executor import SpecStepKind
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.core.attention import fresh
-from vllm_plugin_zero.stages.drafters.base import ModelDrafter
+from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.stage import RoundShape, RoundState
+from vllm_plugin_zero.hijack import Original, hijacked
+from vllm_plugin_zero.stages.core.attention import StaticAttention, map_block_tables
+from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.stages.drafters.draft_head import Seeded
 from vllm_plugin_zero.upstream import speculator as passes
 
-# A pass's token count, and its attention metadata and slot mappings.
-FirstPass = tuple[int, AttentionState]
 
-
-class AutoregressiveDrafter(ModelDrafter):
-    one_pass = False
-
+class ModelDrafter(Drafter):
     def set_up(self) -> None:
         super().set_up()
-        self._decode_attention = self.own_attention()
+        buffers, groups = self.speculator.input_buffers, self.speculator.attn_groups
+        self.attention = StaticAttention(self.engine, buffers, groups)
+
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
+        map_block_tables(self.engine.block_tables, self.speculator.attn_groups)
+
+    def run(self, state: RoundState) -> None:
+        head = None if Seeded.name in state.shape.options else self.engine.draft_head
+        with self.engine.draft_context(), head.in_use() if head else nullcontext():
+            super().run(state)
+
+    def propose(self, state: RoundState, count: int) -> None:
+        rows = state.batch.live_rows
+        with passes.recordable(self.speculator, rows, self.attention.follow):
+            super().propose(state, count)
+
+
+class EagleDrafter(ModelDrafter):
+    """EAGLE, EAGLE-3 or MTP: a pass for each draft, the first on the target's batch."""
 
     def plan(self, shape: RoundShape) -> None:
         super().plan(shape)
-        self._decode_attention.plan(shape.batch_size, 1)
+        self.attention.plan(shape.batch_size, 1)
 
     def num_proposals(self, shape: RoundShape) -> int:
         # The first pass is never skipped: it keeps the draft's KV cache whole.
         return max(shape.drafts, 1)
 
-    def propose(self, state: RoundState, scored: InputBatch) -> None:
-        speculator, (size, drafts, _) = self.speculator, state.shape
-        live_rows, step = state.context.accepted_seq_ids, state.context.num_proposals - 1
-        speculator.current_draft_step.fill_(step)
+    def step(self, state: RoundState) -> None:
         if state.context.step_kind == SpecStepKind.FIRST_PROPOSAL:
-            seeds = self.queries.seeds
-            passes.load_sampling_state(speculator, live_rows, self.temperature, seeds)
-            first = self._load_first_pass(state, scored)
-            passes.run_first_pass(speculator, size, *first)
-            return
-
+            return self.propose(state, 1)
+        speculator, (size, drafts, _) = self.speculator, state.shape
+        speculator.current_draft_step.fill_(step := state.context.num_proposals - 1)
         if step == 1:
+            scored = self.input_batch(state.shape, state.batch.rows)
             passes.begin_decode_passes(speculator, scored, state.batch.num_rejected)
         # Gemma 4's head reads the target's KV cache, and stays at one position.
         if step == 1 or speculator.advance_draft_positions:
-            positions = speculator.input_buffers.positions
-            self._attention = self._decode_attention.refresh(live_rows, positions, 1)
-        passes.run_decode_pass(speculator, size, self._attention, drafts)
+            self._metadata = self.attention.refresh(state.batch.live_rows, 1)
+        passes.run_decode_pass(speculator, size, self._metadata, drafts)
         if step == drafts - 1:
             speculator.on_multi_step_decode_end(size)
 
-    def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
-        """Fill the inputs from the accepted tokens."""
-        raise NotImplementedError
 
-
-class DraftModelDrafter(AutoregressiveDrafter):
+class DraftModelDrafter(EagleDrafter):
     """A separate model, whose first pass also takes the newly sampled token."""
-
-    def set_up(self) -> None:
-        super().set_up()
-        self._first_attention = self.own_attention(self.speculator.expanded_slot_mappings)
 
     def plan(self, shape: RoundShape) -> None:
         super().plan(shape)
-        self._first_attention.plan(shape.batch_size, shape.width + 1)
-
-    def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
-        speculator = self.speculator
-        tokens = standalone.prepare_prefill_inputs(
-            input_buffers=speculator.input_buffers,
-            input_batch=scored,
-            last_sampled=self.requests.last_sampled,
-            num_rejected=state.batch.num_rejected,
-            expanded_input_ids=speculator.expanded_input_ids,
-            expanded_positions=speculator.expanded_positions,
-            last_token_indices=speculator.last_token_indices,
-            max_num_reqs=speculator.max_num_reqs,
-            max_model_len=speculator.max_model_len,
-        )
-        return tokens, self._first_attention.refresh(
-            state.context.accepted_seq_ids,
-            speculator.expanded_positions,
-            tokens // scored.num_reqs,
-        )
+        slots = self.speculator.expanded_slot_mappings
+        self.attention.plan(shape.batch_size, shape.width + 1, slots)
 
 
-class EagleDrafter(AutoregressiveDrafter):
-    """EAGLE, EAGLE-3 or MTP: a head on the target's hidden states and metadata."""
+class MultiModuleDrafter(ModelDrafter):
+    """MTP heads with a module for each draft, all of which read the same positions."""
 
-    def _load_first_pass(self, state: RoundState, scored: InputBatch) -> FirstPass:
-        speculator = self.speculator
-        if state.aux_hidden:
-            aux_hidden = torch.cat(state.aux_hidden, dim=-1)
-            hidden = speculator.model.combine_hidden_states(aux_hidden)
-        else:
-            hidden = self.target_hidden(state)
-        speculator.hidden_states[: scored.num_tokens].copy_(hidden)
-        dependent.prepare_prefill_inputs(
-            speculator.last_token_indices,
-            speculator.current_draft_step,
-            speculator.input_buffers,
-            scored,
-            state.context.accepted_lens,
-            state.batch.num_rejected,
-            self.requests.last_sampled,
-            self.parts.next_prefill_tokens,
-            speculator.max_num_reqs,
-        )
-        return scored.num_tokens, fresh(state.attention)
+    def plan(self, shape: RoundShape) -> None:
+        super().plan(shape)
+        self.attention.plan(shape.batch_size, shape.width)
+
+
+class BlockDrafter(ModelDrafter):
+    """DFlash, DSpark and their kin, which draft a whole block of tokens in one pass."""
+
+    def plan(self, shape: RoundShape) -> None:
+        super().plan(shape)
+        size, width = shape.batch_size, self.speculator.num_query_per_req
+        if (size, width) not in self.attention.states:
+            self.attention.keep(size, width, passes.plan_block(self.speculator, size))
+
+    def propose(self, state: RoundState, count: int) -> None:
+        void, reason = partial(self._void, state), "write no KV for a finished request"
+        name = "prepare_context_anchor"  # The first call once the inputs are made.
+        with hijacked(self.speculator, name, void, mode="wrap", reason=reason):
+            super().propose(state, count)
+
+    def _void(self, state: RoundState, original: Original, *args: Any) -> None:
+        """vLLM's kernel for the inputs cannot skip a request. A finished one is at
+        position 0, and would overwrite its prompt's keys, which others may share."""
+        own, rows = self.speculator, state.batch.live_rows
+        void = self.kernels("drafter").void_finished[(len(rows),)]
+        for index, group in enumerate(own.draft_kv_cache_group_ids):
+            void(rows, passes.context_slots(own)[index], state.shape.width)
+            void(rows, own.block_tables.slot_mappings[group], own.num_query_per_req)
+        void(rows, own.sample_idx_mapping, own.num_speculative_steps)
+        original(*args)

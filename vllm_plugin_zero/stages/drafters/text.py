@@ -11,7 +11,7 @@ to the token that followed. Its longest match takes over where it is longer than
 
 import hashlib
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -21,8 +21,7 @@ from vllm.utils.math_utils import next_power_of_2
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.executor import SpecStepKind
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.executor.stage import RoundShape, RoundState
 from vllm_plugin_zero.stages.core.base import VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
 
@@ -82,7 +81,10 @@ class TextDrafts(VllmStage):
         yield
         self._shared.table.zero_()
 
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+    def num_proposals(self, shape: RoundShape) -> int:
+        return 1  # That step makes all the drafts.
+
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
         """A stock step makes no drafts, so the burst's first round may lack them."""
         self._propose(self.workspace.batch.members[: shape.batch_size])
 

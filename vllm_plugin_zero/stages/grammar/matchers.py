@@ -24,7 +24,6 @@ from vllm_plugin_zero.memory import release_freed_memory
 from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.grammar import xgrammar_batch
 from vllm_plugin_zero.stages.grammar.forced_text import ForcedText
-from vllm_plugin_zero.stages.reasoning import Reasoning
 from vllm_plugin_zero.upstream import grammars
 
 # A worker in its scheduler's process shares its compiled grammars. The key is the `id` of
@@ -61,7 +60,7 @@ class Matchers:
         self._encode = lru_cache(1024)(self._encode_now)
         self._forced = ForcedText(engine.most_drafts, engine.vocab_size)
 
-    def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
+    def compile(self, request: NewRequestData, reasoning: Any) -> Future[Matcher]:
         return self._compiler.submit(self._compile, *_copy_of(request, reasoning))
 
     def advance_all(self, work: Iterable[tuple[Matcher, list[int]]]) -> None:
@@ -169,7 +168,7 @@ class TrialMatchers(Matchers):
     def next_token(last: int) -> int:
         return (last + 1) % 32
 
-    def compile(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
+    def compile(self, request: NewRequestData, reasoning: Any) -> Future[Matcher]:
         future: Future[Matcher] = Future()
         future.set_result(Matcher(_copy_of(request, reasoning)[0]))
         return future
@@ -187,19 +186,13 @@ class TrialMatchers(Matchers):
         return [self.next_token(matcher.request.all_token_ids[-1])]
 
 
-def _copy_of(data: NewRequestData, reasoning: Reasoning) -> tuple[Request, list[int]]:
+def _copy_of(data: NewRequestData, reasoning: Any) -> tuple[Request, list[int]]:
     """The request with its prompt alone, and its output if it was preempted.
 
     Call this on the engine's thread: the tokens may be the scheduler's own array, which
     cannot grow while NumPy reads it.
     """
     tokens = np.asarray(data.prefill_token_ids).tolist()
-    request = Request(
-        data.req_id,
-        tokens[: data.prompt_len],
-        data.sampling_params,
-        pooling_params=None,
-        reasoning_ended=reasoning.ended,
-        reasoning_parser_kwargs=reasoning.parser_kwargs,
-    )
+    prompt, params = tokens[: data.prompt_len], data.sampling_params
+    request = Request(data.req_id, prompt, params, pooling_params=None, **reasoning)
     return request, tokens[data.prompt_len :]

@@ -7,10 +7,10 @@ So the host works while the device does:
     host                                | read n, advance, fill  |
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -24,13 +24,11 @@ from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.device import Graph
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import GuidingStage, RoundState
+from vllm_plugin_zero.executor.stage import GuidingStage, RoundShape, RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
-from vllm_plugin_zero.stages.grammar.mask_threads import MaskThreads, Work
+from vllm_plugin_zero.stages.grammar.mask_threads import MaskThreads
 from vllm_plugin_zero.stages.grammar.matchers import Matcher, Matchers, TrialMatchers
-from vllm_plugin_zero.stages.reasoning import Reasoning
 
 # A request's progress is its length, this many of its last tokens, and its drafts.
 RECENT = 32
@@ -52,6 +50,10 @@ class _Shared(NamedTuple):
 class Grammar(VllmStage, GuidingStage):
     name, optional = "grammar", True
     fields = ("structured_outputs",)
+    trial = Trial(
+        {"structured_outputs": StructuredOutputsParams(regex="made up")},
+        next_token=TrialMatchers.next_token,
+    )
 
     @classmethod
     def applies(cls, engine: EngineParts) -> bool:
@@ -82,7 +84,10 @@ class Grammar(VllmStage, GuidingStage):
         self._compiled: dict[str, Future[Matcher]] = {}
         self._guided: list[tuple[Query, Matcher]] = []
         self._report: Graph = self._report_progress
-        self._compile_kernels()
+        # No recording holds these two launches. Compile them now, not within a burst.
+        self._report_progress()
+        if drafts:
+            self._publish_forced(0)
 
     def record(self, record: Callable[[Callable[[], None]], Graph]) -> None:
         self._report = record(self._report_progress)
@@ -91,7 +96,8 @@ class Grammar(VllmStage, GuidingStage):
         structure = params.structured_outputs
         return structure is not None and not structure.all_constraints_none()
 
-    def admit(self, request: NewRequestData, reasoning: Reasoning) -> Future[Matcher]:
+    def admit(self, request: NewRequestData, reasoning: Any) -> Future[Matcher]:
+        """The request may burst once its grammar is compiled."""
         self._compiled[request.req_id] = self._matchers.compile(request, reasoning)
         return self._compiled[request.req_id]
 
@@ -108,11 +114,7 @@ class Grammar(VllmStage, GuidingStage):
         finally:
             self._matchers = real
 
-    def trial(self) -> Trial:
-        options = {"structured_outputs": StructuredOutputsParams(regex="made up")}
-        return Trial(options, next_token=TrialMatchers.next_token)
-
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
         places = [i for i, query in enumerate(queries) if self.name in query.options]
         if not places and not self._guided:
             return
@@ -143,11 +145,9 @@ class Grammar(VllmStage, GuidingStage):
             self._force_drafts()
 
     def before_sampling(self) -> None:
-        if self._forcing:
-            self._share_out(self._fill_masks)
-        else:
+        if not self._forcing:
             self._read_progress()
-            self._share_out(self._advance_and_fill)
+        self._threads.run(self._fill_masks, len(self._guided), self._shape.width)
         self._masks.send()
 
     def run(self, state: RoundState) -> None:
@@ -155,11 +155,9 @@ class Grammar(VllmStage, GuidingStage):
         logits = Logits.of(state.raw_logits)
         self._kernels.mask_logits(logits, self._mask_rows, self._all_masks.device)
 
-    def collect(
-        self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
-    ) -> None:
+    def collect(self, result: BurstResult, output: Any) -> None:
         """Drop the tokens after one that the grammar rejected, which ends the request."""
-        for query, update in zip(queries, result.updates, strict=True):
+        for query, update in zip(result.queries, result.updates, strict=True):
             future = self._compiled.get(query.request_id)
             # A request that was preempted since may be compiling its grammar again.
             if future and future.done() and (failed_at := future.result().failed_at):
@@ -169,9 +167,6 @@ class Grammar(VllmStage, GuidingStage):
     def shutdown(self) -> None:
         self._matchers.shutdown()
         self._threads.shutdown()
-
-    def _share_out(self, work: Work) -> None:
-        self._threads.run(work, len(self._guided), self._shape.width)
 
     def _report_progress(self) -> None:
         rows, progress = self._rows, self._all_progress
@@ -198,12 +193,10 @@ class Grammar(VllmStage, GuidingStage):
         return matcher, report[1 + RECENT - (length - known) : 1 + RECENT]
 
     def _fill_masks(self, places: range) -> None:
+        if not self._forcing:
+            self._advance(places)
         guided, drafts, stride = self._guided, self._next_drafts, self._shape.width
         self._matchers.fill_all((guided[i][1], drafts[i], i * stride) for i in places)
-
-    def _advance_and_fill(self, places: range) -> None:
-        self._advance(places)
-        self._fill_masks(places)
 
     def _may_force(self, query: Query) -> bool:
         """Other drafts would change the output of a request with a seed, and of a
@@ -237,9 +230,3 @@ class Grammar(VllmStage, GuidingStage):
         (rows, lens), proposed = self._forced.device, self.workspace.context.proposal_lens
         publish = self.kernels("drafter").publish[(len(rows),)]
         publish(rows, self._drafts.device, lens, count, self.requests, proposed)
-
-    def _compile_kernels(self) -> None:
-        """No recording holds these two launches. Compile them now, not within a burst."""
-        self._report_progress()
-        if self.engine.most_drafts:
-            self._publish_forced(0)

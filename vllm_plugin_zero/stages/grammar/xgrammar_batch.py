@@ -4,7 +4,7 @@ A mask takes xgrammar a few microseconds, and vLLM's Python around it several ti
 as long.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -35,13 +35,20 @@ class Native(NamedTuple):
 
 
 def accept(
-    matchers: Sequence[GrammarMatcher], tokens: Sequence[Sequence[int]]
+    matchers: Sequence[GrammarMatcher],
+    tokens: Sequence[Sequence[int]],
+    after_each: Callable[[list[int], list[int]], None] | None = None,
 ) -> list[int]:
     """Advance each matcher until it rejects a token. Returns how many each took."""
-    taken = [0] * len(matchers)
-    for live in _accepting(matchers, tokens):
-        for i in live:
+    taken, live = [0] * len(matchers), [*range(len(matchers))]
+    while live := [i for i in live if taken[i] < len(tokens[i])]:
+        verdicts = _BATCH.batch_accept_token(
+            [matchers[i] for i in live], [tokens[i][taken[i]] for i in live]
+        )
+        for i in (live := [*compress(live, verdicts)]):
             taken[i] += 1
+        if live and after_each is not None:
+            after_each(live, taken)
     return taken
 
 
@@ -55,27 +62,12 @@ def fill(
     _BATCH.batch_fill_next_token_bitmask(matchers, masks, first_rows)
     if not (count := len(drafts[0])):
         return
-    taken = [0] * len(matchers)
-    for live in _accepting(matchers, drafts):
-        for i in live:
-            taken[i] += 1
+
+    def fill_next(live: list[int], taken: list[int]) -> None:
         rows = [first_rows[i] + taken[i] for i in live]
         _BATCH.batch_fill_next_token_bitmask([matchers[i] for i in live], masks, rows)
-    _BATCH.batch_rollback(matchers, taken)
+
+    _BATCH.batch_rollback(matchers, taken := accept(matchers, drafts, fill_next))
     words = masks.numpy()
     for row, valid in zip(first_rows, taken, strict=True):
         words[row + valid + 1 : row + count + 1] = -1  # After a rejection, as in vLLM.
-
-
-def _accepting(
-    matchers: Sequence[GrammarMatcher], tokens: Sequence[Sequence[int]]
-) -> Iterator[list[int]]:
-    """For each position in turn, the indices of the matchers that took their token."""
-    position, live = 0, [*range(len(matchers))]
-    while live := [i for i in live if position < len(tokens[i])]:
-        verdicts = _BATCH.batch_accept_token(
-            [matchers[i] for i in live], [tokens[i][position] for i in live]
-        )
-        if live := [*compress(live, verdicts)]:
-            yield live
-        position += 1

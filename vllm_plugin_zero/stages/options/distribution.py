@@ -1,7 +1,5 @@
 """The options that shape the distribution which a token is drawn from."""
 
-from collections.abc import Sequence
-
 import torch
 from vllm import SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
@@ -9,8 +7,7 @@ from vllm.v1.worker.gpu.sample.gumbel import apply_temperature
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
 from vllm_plugin_zero.executor.queries import Query
-from vllm_plugin_zero.executor.shapes import RoundShape
-from vllm_plugin_zero.executor.stage import RoundState
+from vllm_plugin_zero.executor.stage import RoundShape, RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 
 
@@ -35,15 +32,10 @@ class MinP(VllmStage):
 
     name, optional = "min_p", True
     fields, needs = ("min_p",), ("temperature",)
+    trial = Trial({"temperature": 2, "min_p": 0.999})
 
     def set_up(self) -> None:
         self._min_p = self.fixed(self.engine.sampler.sampling_states.min_p)
-
-    def wanted(self, params: SamplingParams) -> bool:
-        return params.min_p > 0
-
-    def trial(self) -> Trial:
-        return Trial({"temperature": 2, "min_p": 0.999})
 
     def run(self, state: RoundState) -> None:
         apply_min_p(state.editable_logits(), state.batch.token_rows, self._min_p)
@@ -54,6 +46,7 @@ class Truncation(VllmStage):
 
     name, optional = "truncation", True
     fields, needs = ("top_k", "top_p"), ("temperature",)
+    trial = Trial({"temperature": 1, "top_k": 1}, prompt=(131, 132))
 
     def set_up(self) -> None:
         # vLLM's kernel takes a value for each scored token.
@@ -64,15 +57,12 @@ class Truncation(VllmStage):
     def wanted(self, params: SamplingParams) -> bool:
         return 0 < params.top_k < self.engine.vocab_size or params.top_p < 1
 
-    def load(self, queries: Sequence[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[Query], shape: RoundShape) -> None:
         rows = self.workspace.batch.members[: len(queries)]
         if shape.drafts:
             rows = rows[:, None].expand(-1, shape.width).flatten()
         torch.index_select(self.queries.top_k, 0, rows, out=self._top_k[: len(rows)])
         torch.index_select(self.queries.top_p, 0, rows, out=self._top_p[: len(rows)])
-
-    def trial(self) -> Trial:
-        return Trial({"temperature": 1, "top_k": 1}, prompt=(131, 132))
 
     def run(self, state: RoundState) -> None:
         tokens = state.shape.tokens

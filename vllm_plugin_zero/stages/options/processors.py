@@ -1,157 +1,95 @@
-"""The options that vLLM serves with a logits processor, in the order that they apply."""
+"""The options that vLLM serves with a logits processor."""
 
-from vllm import SamplingParams
-from vllm.v1.worker.gpu.sample.bad_words import BadWordsState, apply_bad_words
-from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState, apply_logit_bias
-from vllm.v1.worker.gpu.sample.penalties import apply_penalties, use_penalty
-from vllm.v1.worker.gpu.sample.thinking_budget import apply_thinking_budget
+from copy import copy
+from types import SimpleNamespace
+from typing import Any, ClassVar
+
+import numpy as np
+from vllm import SamplingParams, envs
+from vllm.v1.worker.gpu.buffer_utils import UvaBackedTensor
+from vllm.v1.worker.gpu.sample.bad_words import BadWordsState
+from vllm.v1.worker.gpu.sample.logit_bias import LogitBiasState
+from vllm.v1.worker.gpu.sample.penalties import PenaltiesState
+from vllm.v1.worker.gpu.sample.thinking_budget import ThinkingBudgetState
 
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.upstream import names
-from vllm_plugin_zero.upstream.sampler import logits_processor
+
+# For a row that no request has had. Other values are 0.
+_NEUTRAL = {"repetition_penalty": 1, "thinking_token_budget": -1}
 
 
-class Bias(VllmStage):
+class _Processor(VllmStage):
+    """Runs vLLM's own `apply`, on a copy of the processor that a recording may hold."""
+
+    optional = True
+    kind: ClassVar[Any]
+
+    def set_up(self) -> None:
+        sampler = self.engine.sampler
+        candidates = *sampler.logits_processors, sampler.thinking_budget_state
+        [self._own] = (copy(each) for each in candidates if type(each) is self.kind)
+        # `apply` asks the host's values what to launch, so these ask for the most.
+        most, state = np.array([envs.VLLM_MAX_NUM_BAD_WORDS]), vars(self._own)
+        for name, value in state.items():
+            if isinstance(value, UvaBackedTensor):
+                fixed = self.fixed(value, _NEUTRAL.get(name, 0))
+                state[name] = SimpleNamespace(gpu=fixed, np=most)
+            elif name.startswith("use_"):
+                state[name] = most
+        state["req_states"] = SimpleNamespace(
+            all_token_ids=SimpleNamespace(gpu=self.requests.token_ids),
+            total_len=SimpleNamespace(gpu=self.requests.total_len),
+            prompt_len=SimpleNamespace(gpu=self.queries.prompt_len),
+        )
+
+    def run(self, state: RoundState) -> None:
+        context = SimpleNamespace(  # As vLLM's `LogitsContext`.
+            idx_mapping=state.batch.rows,
+            idx_mapping_np=[0],
+            expanded_idx_mapping=state.batch.token_rows,
+            expanded_local_pos=state.batch.token_steps,
+            input_ids=state.batch.candidates,
+            pos=state.inputs.positions,
+        )
+        self._own.apply(state.editable_logits(), context)
+
+
+class Bias(_Processor):
     """Allowed tokens, logit biases, and the ban on stopping before `min_tokens`."""
 
-    name, optional = "bias", True
+    name, kind = "bias", LogitBiasState
     fields = "allowed_token_ids", "logit_bias", "min_tokens"
-
-    def set_up(self) -> None:
-        self._state = logits_processor(self.engine.sampler, LogitBiasState)
-        self._num_allowed = self.fixed(self._state.num_allowed_token_ids)
-        self._num_biases = self.fixed(self._state.num_logit_bias)
-        self._num_stops = self.fixed(self._state.num_stop_token_ids)
-        # If a grammar allows only a stop token, `min_tokens` must not ban it.
-        self._has_grammar = self.fixed(self._state.restore_when_all_masked)
-
-    def wanted(self, params: SamplingParams) -> bool:
-        return bool(params.allowed_token_ids or params.logit_bias or params.min_tokens)
-
-    def trial(self) -> Trial:
-        return Trial({"logit_bias": {1: 100}})
-
-    def run(self, state: RoundState) -> None:
-        apply_logit_bias(
-            state.editable_logits(),
-            state.batch.token_rows,
-            state.inputs.positions,
-            self._num_allowed,
-            self._state.allowed_token_ids.gpu,
-            self._num_biases,
-            self._state.logit_bias_token_ids.gpu,
-            self._state.logit_bias.gpu,
-            self.queries.min_length,
-            self._num_stops,
-            self._has_grammar,
-            self._state.stop_token_ids.gpu,
-            "grammar" in state.shape.options,
-        )
+    trial = Trial({"logit_bias": {1: 100}})
 
 
-class Penalties(VllmStage):
-    """Repetition, frequency and presence penalties. `commit` keeps their counts."""
+class Penalties(_Processor):
+    """`Commit` keeps their counts."""
 
-    name, optional = "penalties", True
+    name, kind = "penalties", PenaltiesState
     fields = "repetition_penalty", "frequency_penalty", "presence_penalty"
-
-    def set_up(self) -> None:
-        self._state = self.engine.sampler.penalties_state
-        self._repetition = self.fixed(self._state.repetition_penalty, fill=1)
-        self._frequency = self.fixed(self._state.frequency_penalty)
-        self._presence = self.fixed(self._state.presence_penalty)
-
-    def wanted(self, params: SamplingParams) -> bool:
-        return use_penalty(params)
-
-    def trial(self) -> Trial:
-        return Trial({"logit_bias": {1: 100}, "frequency_penalty": 200})
-
-    def run(self, state: RoundState) -> None:
-        apply_penalties(
-            state.editable_logits(),
-            state.batch.token_rows,
-            state.batch.candidates,
-            state.batch.token_steps,
-            self._repetition,
-            self._frequency,
-            self._presence,
-            self._state.prompt_bin_mask,
-            self._state.output_bin_counts,
-        )
+    trial = Trial({"logit_bias": {1: 100}, "frequency_penalty": 200})
 
 
-class BadWords(VllmStage):
-    """Bans the last token of each bad word whose other tokens end the output."""
-
-    name, optional = "bad words", True
+class BadWords(_Processor):
+    name, kind = "bad words", BadWordsState
     fields = ("bad_words",)
-
-    def set_up(self) -> None:
-        self._state = logits_processor(self.engine.sampler, BadWordsState)
-        self._num_words = self.fixed(self._state.num_bad_words)
+    trial = Trial({"logit_bias": {1: 100}, names.BAD_WORD_IDS: [[1, 1]]})
 
     def wanted(self, params: SamplingParams) -> bool:
         return bool(params.bad_words_token_ids)
 
-    def trial(self) -> Trial:
-        return Trial({"logit_bias": {1: 100}, names.BAD_WORD_IDS: [[1, 1]]})
 
-    def run(self, state: RoundState) -> None:
-        offsets = self._state.bad_word_offsets.gpu
-        apply_bad_words(
-            state.editable_logits(),
-            state.batch.token_rows,
-            self._state.bad_word_token_ids.gpu,
-            offsets,
-            self._num_words,
-            self.requests.token_ids,
-            self.queries.prompt_len,
-            self.requests.total_len,
-            state.batch.candidates,
-            state.batch.token_steps,
-            max_num_bad_words=offsets.shape[1] - 1,
-        )
-
-
-class ThinkingBudget(VllmStage):
-    """Forces the end of a reasoning section that has used up its tokens."""
-
-    name, optional = "thinking budget", True
+class ThinkingBudget(_Processor):
+    name, kind = "thinking budget", ThinkingBudgetState
     fields = ("thinking_token_budget",)
 
     @classmethod
     def applies(cls, engine: EngineParts) -> bool:
         return engine.sampler.thinking_budget_state.enabled
 
-    def set_up(self) -> None:
-        self._state = self.engine.sampler.thinking_budget_state
-        self._budgets = self.fixed(self._state.thinking_token_budget, fill=-1)
-
-    def wanted(self, params: SamplingParams) -> bool:
-        return params.thinking_token_budget is not None
-
-    def trial(self) -> Trial:
+    def prepare_trial(self) -> Trial:
         start = self.engine.config.reasoning_config.reasoning_start_token_ids
         return Trial({"thinking_token_budget": 1}, prompt=(100, *start))
-
-    def run(self, state: RoundState) -> None:
-        markers = self._state
-        apply_thinking_budget(
-            state.editable_logits(),
-            state.batch.rows,
-            state.batch.token_rows,
-            self._budgets,
-            self.requests.token_ids,
-            self.requests.total_len,
-            state.batch.candidates,
-            state.batch.token_steps,
-            markers.cached_last_start,
-            markers.cached_last_end,
-            markers.cached_scan_pos,
-            markers.reasoning_start_token_ids,
-            markers.natural_reasoning_end_token_ids,
-            markers.reasoning_end_token_ids,
-        )

@@ -1,6 +1,6 @@
 """What RL trainers replay: each token's experts, and the set that it was drawn from."""
 
-from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +9,6 @@ from vllm.v1.worker.gpu.sample.output import SamplingMaskTensors
 
 from vllm_plugin_zero.executor.buffers import COUNT
 from vllm_plugin_zero.executor.burst import BurstResult
-from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
@@ -56,10 +55,7 @@ class RoutedExperts(_TokenRows):
     def run(self, state: RoundState) -> None:
         self.keep(state, self._latest(state.shape.tokens).view(self._signed))
 
-    def collect(
-        self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
-    ) -> None:
-        assert output is not None
+    def collect(self, result: BurstResult, output: Any) -> None:
         result.routed_experts = result.by_token(output).view(self._dtype)
 
 
@@ -83,10 +79,7 @@ class SamplingMasks(_TokenRows):
         )
         self.keep(state, torch.cat([masks.counts[:, None], masks.token_ids], 1))
 
-    def collect(
-        self, result: BurstResult, queries: Sequence[Query], output: np.ndarray | None
-    ) -> None:
-        assert output is not None
+    def collect(self, result: BurstResult, output: Any) -> None:
         rows = result.by_token(output)
         # A self-check request may have no `top_k`, and so a mask too large for its row.
         counts = np.minimum(rows[:, 0], self._most)

@@ -4,24 +4,16 @@ A reset starts a new generation of stored experts. The worker asserts that no st
 old one is in flight by then, but under async scheduling vLLM does not wait for them.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine.core import EngineCore
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 
 
-def apply() -> None:
-    reason = "take the steps from before a cache reset before scheduling another"
-    apply_hijack(EngineCore, "reset_prefix_cache", _reset, mode="wrap", reason=reason)
-    apply_hijack(Scheduler, "should_schedule", _should, mode="wrap", reason=reason)
-
-
-def _reset(
-    original: Callable[..., bool], self: EngineCore, *args: Any, **kwargs: Any
-) -> bool:
+@patches(EngineCore, "reset_prefix_cache")
+def _reset(original: Original, self: EngineCore, *args: Any, **kwargs: Any) -> bool:
     done = original(self, *args, **kwargs)
     if done and self.vllm_config.aux_output_config.enabled:
         # The engine's own queue, which shrinks as its loop takes each step's output.
@@ -29,7 +21,8 @@ def _reset(
     return done
 
 
-def _should(original: Callable[..., bool], self: Scheduler) -> bool:
+@patches(Scheduler, "should_schedule")
+def _should(original: Original, self: Scheduler) -> bool:
     if getattr(self, "zero_steps_before_reset", None):
         return False
     self.zero_steps_before_reset = None

@@ -5,28 +5,20 @@ cancels the task that would report its death to the streams. A burst delays thos
 """
 
 import inspect
-from collections.abc import Callable
 
 from vllm.utils.async_utils import run_in_loop
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.exceptions import EngineDeadError
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 
 
 def is_needed() -> bool:
     return "propagate_error" not in inspect.unwrap(AsyncLLM.shutdown).__code__.co_names
 
 
-def apply() -> None:
-    if is_needed():
-        reason = "fail the streams that shutdown would leave waiting"
-        apply_hijack(AsyncLLM, "shutdown", _shutdown, mode="wrap", reason=reason)
-
-
-def _shutdown(
-    original: Callable[..., None], self: AsyncLLM, timeout: float | None = None
-) -> None:
+@patches(AsyncLLM, "shutdown")
+def _shutdown(original: Original, self: AsyncLLM, timeout: float | None = None) -> None:
     original(self, timeout)
     # `__del__` comes here too, also when construction failed half way.
     if (handler := getattr(self, "output_handler", None)) is not None:

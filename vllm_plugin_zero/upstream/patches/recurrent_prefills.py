@@ -1,12 +1,11 @@
 """Mends two faults in how vLLM schedules the prefills of a recurrent model with MTP."""
 
-from collections.abc import Callable
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.request import Request
 
-from vllm_plugin_zero.hijack import apply_hijack, hijacked
+from vllm_plugin_zero.hijack import Original, apply_hijack, hijacked, patches
 from vllm_plugin_zero.upstream.releases import installed_release
 
 _OLD = installed_release() == "0.35"
@@ -14,20 +13,17 @@ CLIP = "_reserve_prefill_lookahead" if _OLD else "_clip_prefill_chunk_end"
 _REASON = "mend the prefills of a recurrent model that speculates"
 
 
-def apply() -> None:
-    apply_hijack(Scheduler, "__init__", _init, mode="wrap", reason=_REASON)
-
-
-def _init(original: Callable[..., None], self: Any, *args: Any, **kwargs: Any) -> None:
-    """Other engines are spared these wrappers, one of which runs for each request."""
+@patches(Scheduler, "__init__")
+def _init(original: Original, self: Any, *args: Any, **kwargs: Any) -> None:
     original(self, *args, **kwargs)
+    # Other engines are spared these wrappers, one of which runs for each request.
     if self.has_mamba_layers and self.num_spec_tokens:
         for name, patch in (CLIP, _clip), ("add_request", _add), ("schedule", _schedule):
             apply_hijack(Scheduler, name, patch, mode="wrap", reason=_REASON)
 
 
 def _clip(
-    original: Callable[..., int],
+    original: Original,
     self: Scheduler,
     request: Request,
     num_computed_tokens: int,
@@ -48,13 +44,13 @@ def _clip(
     return num_new_tokens if stuck else 0
 
 
-def _add(original: Callable[..., None], self: Scheduler, request: Request) -> None:
+def _add(original: Original, self: Scheduler, request: Request) -> None:
     original(self, request)
     if request.num_tokens == 1 and self.has_mamba_layers and self.num_spec_tokens:
         vars(self).setdefault("zero_one_token_prompts", []).append(request)
 
 
-def _schedule(original: Callable[..., Any], self: Any, *args: Any, **kwargs: Any) -> Any:
+def _schedule(original: Original, self: Any, *args: Any, **kwargs: Any) -> Any:
     """vLLM pads a one-token prompt with drafts, so that its step fits a decode graph.
     With no state to start from, the row runs as a prefill, which cannot take drafts back.
     """

@@ -5,21 +5,15 @@ generation_config.json later. An engine in another process decodes the request, 
 derives the sets again. With `VLLM_ENABLE_V1_MULTIPROCESSING=0` nothing does.
 """
 
-from collections.abc import Callable
-
 from vllm.v1.engine import EngineCoreRequest
 from vllm.v1.engine.core_client import InprocClient
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import Original, patches
 
 
-def apply() -> None:
-    reason = "derive a request's stop ids again, as an engine process would"
-    apply_hijack(InprocClient, "add_request", _add_request, mode="wrap", reason=reason)
-
-
+@patches(InprocClient, "add_request")
 def _add_request(
-    original: Callable[..., None], self: InprocClient, request: EngineCoreRequest
+    original: Original, self: InprocClient, request: EngineCoreRequest
 ) -> None:
     if (params := request.sampling_params) is not None:
         stop_ids = frozenset(params.stop_token_ids or ())

@@ -1,9 +1,6 @@
 """Decodes a few tokens in rounds and in stock steps at start-up, and compares them."""
 
-import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Mapping
 from itertools import chain, count, repeat
 from typing import Any
 
@@ -12,11 +9,11 @@ from vllm import SamplingParams
 
 from vllm_plugin_zero.engine.batch_sizes import batch_sizes
 from vllm_plugin_zero.engine.messages import StepPlan
-from vllm_plugin_zero.executor.recordings import Ranks
 from vllm_plugin_zero.hijack import hijacked
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.core.base import Trial
 from vllm_plugin_zero.upstream.runner import BaseRunner
+from vllm_plugin_zero.worker import ranks
 from vllm_plugin_zero.worker.self_check.judges import DraftJudge, Pair, TokenJudge
 from vllm_plugin_zero.worker.self_check.made_up import MadeUpBatch, MadeUpRequest
 
@@ -31,14 +28,15 @@ _DRAFT_TRIALS = {f"drafter {n}": Trial(prompt=(100, 110 + n, 120 + n)) for n in 
 _RECALL_TRIAL = {"text drafts": Trial({"logprobs": 1}, skipped=18)}
 _WRONG_DRAFT = 10  # The one token of that answer which is written wrongly.
 
-Sizes = Mapping[int, Sequence[int]]  # Of the batches, by the number of drafts.
+Trials = Mapping[str, Trial]
+Sizes = dict[int, list[int]]  # Of the batches, by the number of drafts.
 
 
 class SelfCheckError(RuntimeError):
     """Rounds and stock steps disagree."""
 
 
-def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) -> None:
+def self_check(runner: BaseRunner, trials: Trials) -> None:
     """`trials` has a request for each stage, by its name."""
     sizes = batch_sizes(runner.vllm_config)
     counts = [*sizes]
@@ -48,30 +46,24 @@ def self_check(runner: BaseRunner, trials: Mapping[str, Trial], ranks: Ranks) ->
     others = {name: trial for name, trial in trials.items() if name not in first}
     middle = StepPlan(2, counts[len(counts) // 2])
     tokens = _token_judge(runner)
-    with _checking(runner) as unchecked:
-        check = partial(_check_all, runner, sizes, ranks)
-        unchecked += check(first, plans, tokens) + check(others, [middle], tokens)
-        if runner.get_draft_model() is not None:
-            drafts = DraftJudge(counts[0])
-            if check(_DRAFT_TRIALS, [StepPlan(2, counts[0])], drafts):
-                unchecked.append("drafter")
-            elif not drafts.has_compared:
-                logger.warning(
-                    "The start-up self-check could not compare any drafts, since rounds "
-                    "and stock steps chose different tokens for each of its prompts."
-                )
+    _check_all(runner, sizes, first, plans, tokens)
+    _check_all(runner, sizes, others, [middle], tokens)
+    if runner.get_draft_model() is not None:
+        drafts = DraftJudge(counts[0])
+        _check_all(runner, sizes, _DRAFT_TRIALS, [StepPlan(2, counts[0])], drafts)
+        if drafts.prompts and not drafts.has_compared:
+            logger.warning(
+                "The start-up self-check could not compare any drafts, since rounds "
+                "and stock steps chose different tokens for each of its prompts."
+            )
 
 
-def check_own_drafts(
-    runner: BaseRunner, sizes: Sizes, trials: Mapping[str, Trial], ranks: Ranks
-) -> None:
+def check_own_drafts(runner: BaseRunner, sizes: Sizes, trials: Trials) -> None:
     """Each width with drafts that are known to be right, and each option with drafts."""
     judge, counts = _token_judge(runner), [*sizes]
     options = {name: trial for name, trial in trials.items() if name not in _FIRST_BATCH}
-    with _checking(runner) as unchecked:
-        check = partial(_check_all, runner, sizes, ranks)
-        unchecked += check(_RECALL_TRIAL, [StepPlan(1, count) for count in counts], judge)
-        unchecked += check(options, [StepPlan(2, counts[len(counts) // 2])], judge)
+    _check_all(runner, sizes, _RECALL_TRIAL, [StepPlan(1, n) for n in counts], judge)
+    _check_all(runner, sizes, options, [StepPlan(2, counts[len(counts) // 2])], judge)
 
 
 def _token_judge(runner: BaseRunner) -> TokenJudge:
@@ -80,32 +72,14 @@ def _token_judge(runner: BaseRunner) -> TokenJudge:
     return TokenJudge(float32=runner.dtype == torch.float32 and not quantised)
 
 
-@contextmanager
-def _checking(runner: BaseRunner) -> Iterator[list[str]]:
-    """Yields a list for the names of the trials that do not fit."""
-    start, unchecked = time.perf_counter(), list[str]()
-    runner.kv_connector.set_disabled(True)
-    try:
-        yield unchecked
-    finally:
-        runner.kv_connector.set_disabled(False)
-    if unchecked:
-        logger.warning(
-            "The engine's limits leave no room for the start-up self-check of: %s",
-            ", ".join(unchecked),
-        )
-    logger.debug("The self-check passed in %.2f s.", time.perf_counter() - start)
-
-
 def _check_all(
     runner: BaseRunner,
     sizes: Sizes,
-    ranks: Ranks,
-    trials: Mapping[str, Trial],
+    trials: Trials,
     plans: list[StepPlan],
     judge: TokenJudge | DraftJudge,
-) -> list[str]:
-    """Runs the trials in as few batches as it can. Returns the names of any left out."""
+) -> None:
+    """Runs the trials in as few batches as it can."""
     drafts, gain = runner.num_speculative_steps, 1 + sum(plan.tokens for plan in plans)
     fitting = [
         (name, trial)
@@ -115,22 +89,19 @@ def _check_all(
     length = gain + max((trial.prompt_len for _, trial in fitting), default=0)
     batch = MadeUpBatch(runner, length, keeps_drafts=isinstance(judge, DraftJudge))
     prefill = max((len(trial.prompt) for _, trial in fitting), default=1) + drafts
-    size = min(
-        *map(max, sizes.values()),
-        batch.capacity,
-        runner.max_num_tokens // prefill,
-    )
-    if (size := min(ranks.gather(size))) < 1:
-        return [*trials]
+    room = batch.capacity, runner.max_num_tokens // prefill
+    if (size := min(ranks.gather(min(*room, *map(max, sizes.values()))))) < 1:
+        fitting, size = [], 1
+    if unchecked := ", ".join(name for name in trials if name not in dict(fitting)):
+        logger.warning("There is no room for the start-up self-check of: %s", unchecked)
     for at in range(0, len(fitting), size):
         for attempt in count():  # With other prompts, while any rank is in doubt.
             varied = {name: _varied(t, attempt) for name, t in fitting[at : at + size]}
-            pairs = _decode_both(runner, batch, varied, plans, ranks)
+            pairs = _decode_both(runner, batch, varied, plans)
             faults, in_doubt = judge.rule(pairs, attempt)
-            ranks.attempt(partial(_raise_first, faults))
-            if not ranks.any(in_doubt):
+            ranks.attempt(_raise_first, faults)
+            if not ranks.on_any(in_doubt):
                 break
-    return [name for name in trials if name not in dict(fitting)]
 
 
 def _varied(trial: Trial, attempt: int) -> Trial:
@@ -144,11 +115,7 @@ def _raise_first(problems: Mapping[str, str]) -> None:
 
 
 def _decode_both(
-    runner: BaseRunner,
-    batch: MadeUpBatch,
-    trials: Mapping[str, Trial],
-    plans: list[StepPlan],
-    ranks: Ranks,
+    runner: BaseRunner, batch: MadeUpBatch, trials: Trials, plans: list[StepPlan]
 ) -> list[Pair]:
     ours = [_request(runner, name, t, t.options) for name, t in trials.items()]
     stock = [_request(runner, name, t, _oracle(runner, t)) for name, t in trials.items()]
@@ -157,7 +124,7 @@ def _decode_both(
         with batch.admitted(ours):
             for left, plan in enumerate(plans):
                 members = ours[: max(len(ours) - left, 1)]
-                ranks.attempt(partial(batch.decode, members, plan))
+                ranks.attempt(batch.decode, members, plan)
 
     def run_stock_steps(lengths: list[int]) -> None:
         wanted = [*zip(stock, lengths, strict=True)]

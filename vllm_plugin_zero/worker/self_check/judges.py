@@ -43,7 +43,7 @@ class DraftJudge:
     """A wrong draft costs speed and never shows in a token, so compare the drafts."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._prompts = count, 0
+        self._count, self.prompts = count, 0
         # By position among the drafts. After a miss, later drafts cannot be compared.
         self._hits: Counter[int] = Counter()
         self._misses: Counter[int] = Counter()
@@ -54,14 +54,14 @@ class DraftJudge:
         return bool(self._hits or self._misses)
 
     def rule(self, pairs: list[Pair], attempt: int) -> tuple[dict[str, str], bool]:
-        self._prompts += len(pairs)
+        self.prompts += len(pairs)
         for our, theirs in pairs:
             for position in range(self._count if our.tokens == theirs.tokens else 0):
                 if our.drafts[position] != theirs.drafts[position]:
                     self._misses[position] += 1
                     break
                 self._hits[position] += 1
-        if self._prompts < _DRAFT_PROMPTS:
+        if self.prompts < _DRAFT_PROMPTS:
             return {}, bool(self._misses) or not self.has_compared
         for position, misses in sorted(self._misses.items()):
             if misses >= _LEAST_MISSES and misses > (hits := self._hits[position]):

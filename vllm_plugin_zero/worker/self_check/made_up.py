@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
+from typing import Any
 
 import numpy as np
 from vllm import PoolingParams, SamplingParams
@@ -11,6 +12,7 @@ from vllm.utils.math_utils import cdiv
 from vllm.v1.core.sched.output import GrammarOutput, NewRequestData, SchedulerOutput
 from vllm.v1.core.single_type_kv_cache_manager import CircularBufferManager, MambaManager
 from vllm.v1.outputs import ModelRunnerOutput
+from vllm.v1.request import Request
 from vllm.v1.worker.extensible_kv_cache import (
     ensure_kv_cache_blocks,
     num_committable_kv_blocks,
@@ -22,23 +24,10 @@ from vllm_plugin_zero.upstream.runner import BaseRunner
 
 
 def new_request(
-    request_id: str,
-    prompt: list[int],
-    block_ids: tuple[list[int], ...],
-    params: SamplingParams | PoolingParams,
+    request_id: str, prompt: list[int], blocks: tuple[list[int], ...], params: Any
 ) -> NewRequestData:
-    pools = isinstance(params, PoolingParams)
-    return NewRequestData(
-        req_id=request_id,
-        prompt_token_ids=prompt,
-        prefill_token_ids=prompt,
-        sampling_params=None if pools else params,
-        pooling_params=params if pools else None,
-        block_ids=block_ids,
-        num_computed_tokens=0,
-        mm_features=[],
-        lora_request=None,
-    )
+    both = (None, params) if isinstance(params, PoolingParams) else (params, None)
+    return NewRequestData.from_request(Request(request_id, prompt, *both), blocks, prompt)
 
 
 def prefill_step(runner: BaseRunner, requests: list[NewRequestData]) -> SchedulerOutput:
@@ -125,6 +114,7 @@ class MadeUpBatch:
             )
             for r in requests
         ]
+        runner.kv_connector.set_disabled(True)
         try:
             self._run(prefill_step(runner, new), requests)
             yield
@@ -136,6 +126,7 @@ class MadeUpBatch:
             for request in requests:
                 runner.remove_request(request.request_id)
             states.free_indices[:] = free_slots
+            runner.kv_connector.set_disabled(False)
             self._clear_blocks(used)
             if growing:
                 runner.main_stream.synchronize()

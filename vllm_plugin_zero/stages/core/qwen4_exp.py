@@ -5,12 +5,13 @@ from typing import Any
 import torch
 
 from vllm_plugin_zero.executor.stage import RoundState
-from vllm_plugin_zero.stages.families import FamilyStage
+from vllm_plugin_zero.stages.core.base import VllmStage
+from vllm_plugin_zero.stages.core.parts import EngineParts
 
 _CONVOLUTION = "PleShortConvAttentionMetadata"
 
 
-class NgramContext(FamilyStage):
+class NgramContext(VllmStage):
     name = "n-gram context"
     serves = (
         "Qwen4ExpModelState",
@@ -21,6 +22,10 @@ class NgramContext(FamilyStage):
     )
 
     @classmethod
+    def applies(cls, engine: EngineParts) -> bool:
+        return getattr(engine.model_state, "uses_ngram_embedding", False)
+
+    @classmethod
     def model_blocker(cls, model: torch.nn.Module) -> str | None:
         kinds = {kind.__name__ for part in model.modules() for kind in type(part).mro()}
         if "Qwen4ExpPLEHostStagedEmbedding" in kinds:
@@ -28,8 +33,6 @@ class NgramContext(FamilyStage):
         return None
 
     def run(self, state: RoundState) -> None:
-        if not self.engine.model_state.uses_ngram_embedding:
-            return
         starts = state.inputs.positions[:: state.shape.width]
         state.model_inputs |= {
             "query_start_loc": state.inputs.query_start_loc,

@@ -9,19 +9,10 @@ from typing import Any
 
 from vllm.v1.worker.worker_base import WorkerWrapperBase
 
-from vllm_plugin_zero.hijack import apply_hijack
+from vllm_plugin_zero.hijack import patches
 
 
-def apply() -> None:
-    apply_hijack(
-        WorkerWrapperBase,
-        "zero_trace",
-        _zero_trace,
-        mode="add",
-        reason="get_mlu_metrics needs the steps of stock workers too",
-    )
-
-
+@patches(WorkerWrapperBase, "zero_trace", "add")
 def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) -> Any:
     # Imported late: they pull in modules that a CPU worker must first prepare for.
     from vllm_plugin_zero.metrics import hardware

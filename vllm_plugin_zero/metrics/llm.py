@@ -1,15 +1,49 @@
-"""`get_mlu_metrics` itself: checks its arguments against what ran, and reports."""
+"""Gives `LLM` its `metric` and `get_mlu_metrics`, and times its calls."""
 
 from collections.abc import Mapping
 from numbers import Integral
 from typing import Any
 
+from vllm import LLM
+
 from vllm_plugin_zero.config import Switches
+from vllm_plugin_zero.hijack import Original, patches
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.metrics.iteration import Iteration
+from vllm_plugin_zero.metrics.recorder import Metric
 from vllm_plugin_zero.metrics.report import Report
+from vllm_plugin_zero.upstream import names
 
 
+def _metric(self: LLM) -> Metric:
+    """Holds the iterations of one `LLM`."""
+    if "_zero_metric" not in vars(self):
+        self._zero_metric = Metric(self)
+    return self._zero_metric
+
+
+patches(LLM, "metric", "add")(property(_metric))
+
+
+@patches(LLM, names.ADD_REQUESTS)
+def _add(original: Original, self: LLM, *args: Any, **kwargs: Any) -> Any:
+    """The engine starts as soon as it has a request."""
+    if not Switches.from_env().records_metrics:
+        return original(self, *args, **kwargs)
+    with self.metric.timing():
+        return original(self, *args, **kwargs)
+
+
+@patches(LLM, names.RUN_ENGINE)
+@patches(LLM, names.RUN_POOLING_ENGINE)
+def _run(original: Original, self: LLM, *args: Any, **kwargs: Any) -> Any:
+    """Each call is one iteration."""
+    outputs = _add(original, self, *args, **kwargs)
+    self.metric.finish(outputs)
+    return outputs
+
+
+@patches(LLM, "get_mlu_metrics", "add")
 def get_mlu_metrics(
     self: Any,
     metrics_idx_start: int = 0,
@@ -52,35 +86,26 @@ def get_mlu_metrics(
     iterations = _from(metrics_idx_start, iterations)
     environment = self.metric.environment()
     shown = iterations[-1:] if show_per_iter else iterations
+    drafts = environment["num_speculative_tokens"]
 
     def seen(column: str) -> list[Any]:
         return [it.columns[column] for it in shown if column in it.columns]
 
-    embedding = not seen("output len")
     for name, given, measured in (
         ("input_len", input_len, seen("input len")),
         ("output_len", output_len, seen("output len")),
         ("total_prefill_steps", total_prefill_steps, seen("prefill steps")),
-        ("is_embedding_task", is_embedding_task, [embedding]),
+        ("is_embedding_task", is_embedding_task, [not seen("output len")]),
         ("tp_nums", tp_nums, [environment["tp"]]),
         ("quantization", quantization, [environment["quantization"]]),
-        (
-            "num_speculative_tokens",
-            num_speculative_tokens,
-            [environment["num_speculative_tokens"]],
-        ),
+        ("num_speculative_tokens", num_speculative_tokens, [drafts]),
         # A script may well scale the figures of an engine that ran alone.
         ("dp_size", dp_size, [environment["dp"]] if environment["dp"] > 1 else []),
     ):
         others = [value for value in measured if value != given]
         if given is not None and others:
-            logger.warning(
-                "get_mlu_metrics() was given %s=%r, but %r is what ran.",
-                name,
-                given,
-                others[0],
-            )
-
+            message = "get_mlu_metrics() was given %s=%r, but %r is what ran."
+            logger.warning(message, name, given, others[0])
     environment["dp"] = int(dp_size or environment["dp"])
     self.metric.last_report = report = Report(iterations, environment, mm_kwargs or {})
     print(report.table(only_average, show_per_iter))

@@ -1,1 +1,0 @@
-"""Patches that carry measurements out of vLLM. Each module has an `apply()`."""
