@@ -13,7 +13,6 @@ from vllm_plugin_zero.executor import (
     is_zero_no_thread,
     zero_overhead_stream,
 )
-from vllm_plugin_zero.executor.queries import Query
 from vllm_plugin_zero.hijack import (
     Hijack,
     HijackError,
@@ -50,9 +49,10 @@ def test_the_state_machine():
 def test_queries():
     device = SimpleNamespace(torch_device="cpu", host_buffer=torch.empty_like)
     queries = QueryManager(rows=4, vocab_size=50, device=device)
-    queries.admit([Query("a", 2, 3, 9, stop_ids=[7], temperature=0.5, top_k=4, seed=6)])
+    options = {"stop_ids": [7], "temperature": 0.5, "top_k": 4, "seed": 6}
+    queries.admit([QueryInfo("a", 2, 3, 9, **options)])
     queries.upload()
-    assert isinstance(queries["a"], QueryInfo) and queries["a"].is_prefill
+    assert isinstance(queries["a"], QueryInfo)
     assert queries.top_k.tolist() == [50, 50, 4, 50]
     assert (queries.temperature[2], queries.seeds[2], queries.stops[2, 0, 0]) == (
         0.5,

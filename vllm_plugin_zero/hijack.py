@@ -79,7 +79,8 @@ def apply_hijack(
     elif present is _ABSENT:
         raise HijackError(f"cannot {mode} {label}: it does not exist")
     elif isinstance(target, type) and isinstance(present, staticmethod | classmethod):
-        value = type(present)(_fit(label, present.__func__, _unbound(patch), mode))
+        plain = patch.__func__ if isinstance(patch, staticmethod | classmethod) else patch
+        value = type(present)(_fit(label, present.__func__, plain, mode))
     else:
         value = _fit(label, present, patch, mode)
 
@@ -176,10 +177,6 @@ def _check_signature(label: str, original: Original, patch: Any) -> None:
             f"the signature of {label} has changed: the patch expects "
             f"({', '.join(expected)}), but it takes ({', '.join(found)})"
         )
-
-
-def _unbound(patch: Any) -> Any:
-    return patch.__func__ if isinstance(patch, staticmethod | classmethod) else patch
 
 
 def _label(target: Any, name: str) -> str:

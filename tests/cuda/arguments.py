@@ -7,7 +7,7 @@ import torch
 
 from vllm_plugin_zero.cpu.stage_kernels.text_drafts import share as share_on_cpu
 from vllm_plugin_zero.executor import buffers
-from vllm_plugin_zero.executor.queries import Query, stop_table
+from vllm_plugin_zero.executor.queries import QueryInfo, stop_table
 from vllm_plugin_zero.executor.stage import RoundShape
 from vllm_plugin_zero.stages.drafters.text import REACH, Shared, Text
 from vllm_plugin_zero.stages.grammar.stage import RECENT
@@ -101,7 +101,7 @@ def commit(width):
             tail = state.token_ids[row, : state.total_len[row]][-15:].tolist()
             sequences = [[VOCAB]] * 15 + [[*tail, int(accepted.token_ids[0, 0])]]
         stop_ids = [VOCAB] * 15 + [0] if row % 3 == 0 else []
-        query = Query("", row, 0, 0, stop_ids, sequences)
+        query = QueryInfo("", row, 0, 0, stop_ids, sequences)
         tables.append(torch.from_numpy(stop_table(query)))
     prompt_len = state.total_len - ints(1, 4, ROWS)
     prompt_len[first] = 1

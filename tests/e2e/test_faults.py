@@ -7,6 +7,7 @@ import pytest
 
 from tests import models
 from tests.engines import Answer, Engine, greedy
+from vllm_plugin_zero.executor.queries import QueryUpdate
 
 PROMPTS = models.random_prompts([4, 9])
 
@@ -31,7 +32,7 @@ def test_an_error_fails_the_engine_with_its_cause(llama, place, no_thread):
             failing = {shape: r._replace(replay=fail) for shape, r in known.items()}
             fault = patch.dict(known, failing)
         else:
-            fault = patch.object(executor.queries, "update", fail)
+            fault = patch.object(QueryUpdate, "unpack", fail)
         with fault, pytest.raises(Fault, match="the cause"):
             engine.generate(PROMPTS, greedy(20))
 

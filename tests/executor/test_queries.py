@@ -1,5 +1,3 @@
-import time
-
 import pytest
 
 from tests.engines import greedy
@@ -8,15 +6,12 @@ from vllm_plugin_zero.executor import zero_overhead_stream
 
 def test_a_query_from_admission_to_its_last_token(zero):
     front, executor = zero.llm.llm_engine, zero.runner.executor
-    started = time.perf_counter()
     with zero.bursts_of(4):
         request_id = front.add_request(
             "query", {"prompt_token_ids": [5, 6, 7]}, greedy(10)
         )
         front.step()
-        info = executor.queries[request_id]
-        assert info.is_prefill
-        assert info.decode_tokens_per_second is None
+        assert executor.queries[request_id].length_limit == 13
         bursts = set()
         while front.has_unfinished_requests():
             bursts |= {slot.burst for slot in executor._slots if slot.burst}
@@ -29,14 +24,6 @@ def test_a_query_from_admission_to_its_last_token(zero):
         (12, tokens[5:9], False),
         (13, tokens[9:], True),
     ]
-
-    assert not info.is_prefill
-    assert started < info.enqueue_time
-    assert (
-        0 < info.prefill_duration + info.decode_duration < time.perf_counter() - started
-    )
-    assert info.decode_tokens_per_second == 9 / info.decode_duration
-    assert info.prefill_tokens_per_second == 3 / info.prefill_duration
     zero.assert_idle()
 
 

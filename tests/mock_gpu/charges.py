@@ -10,7 +10,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from benchmarks.costs import H100, HOST_BYTE_SECONDS, PROGRAM_SECONDS, Costs, Load
 from tests.mock_gpu.native import library, state
 from vllm_plugin_zero.cuda.stage_kernels.draft_head import MOST_ROWS
-from vllm_plugin_zero.executor import ZeroOverheadExecutor
+from vllm_plugin_zero.executor.executor import ZeroOverheadExecutor
 
 
 class Meter:

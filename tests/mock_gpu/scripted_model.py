@@ -17,7 +17,8 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from tests.mock_gpu import charges
 from tests.mock_gpu.charges import Meter
 from tests.mock_gpu.native import state
-from vllm_plugin_zero.executor import ZeroOverheadExecutor, buffers
+from vllm_plugin_zero.executor import buffers
+from vllm_plugin_zero.executor.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.stages.drafters.draft_head import DraftHead
 from vllm_plugin_zero.stages.grammar.stage import RECENT, Grammar
 from vllm_plugin_zero.stages.options.logprobs import Logprobs
@@ -142,7 +143,7 @@ def sample_tokens(runner, original, grammar):
 
 
 def launch(executor, original, request_ids, rounds, drafts, choice):
-    queries = [executor.queries[name].query for name in request_ids]
+    queries = [executor.queries[name] for name in request_ids]
     slots = np.array([query.row for query in queries])
     _, counts, live, _ = outcome = advance(slots, rounds, drafts)
     scripted = drafts, *outcome, recite(slots, counts)

@@ -57,7 +57,7 @@ def _parse(
 ) -> Any:
     """`inner` is the parser, or the subparser, that has the flags."""
 
-    def refuse(message: str) -> NoReturn:
+    def refuse(self: Any, message: str) -> NoReturn:
         if message.startswith("unrecognized arguments"):
             known = [*own_flags, *inner._option_string_actions]
             nearest = [
@@ -71,10 +71,7 @@ def _parse(
 
     reason = "argparse would print its whole usage and exit"
     try:
-        with (
-            hijacked(parser, "error", refuse, reason=reason),
-            hijacked(inner, "error", refuse, reason=reason),
-        ):
+        with hijacked(type(parser), "error", refuse, reason=reason):
             return parser.parse_args(list(flags))
     except IndexError:  # vLLM reads past the end for the value of a dotted flag.
         raise ValueError(f"argument {flags[-1]}: expected one argument") from None

@@ -28,12 +28,9 @@ def remarks(found: Verdict, config: VllmConfig) -> Iterator[str]:
             "The checkpoint has an MTP head that this command leaves unused. To use it: "
             """--speculative-config '{"method": "mtp", "num_speculative_tokens": 3}'"""
         )
-    yield (
-        "To measure the gain, run this on that device, with your engine's flags:\n"
-        f"  vllm-zero bench {shlex.quote(found.model)}"
-        + " --trust-remote-code"
-        * config.model_config.trust_remote_code
-    )
+    trust = " --trust-remote-code" * config.model_config.trust_remote_code
+    yield "To measure the gain, run this on that device, with your engine's flags:"
+    yield f"  vllm-zero bench {shlex.quote(found.model)}{trust}"
 
 
 def _doubts(found: Verdict, config: VllmConfig) -> Iterator[str]:
@@ -53,10 +50,6 @@ def _doubts(found: Verdict, config: VllmConfig) -> Iterator[str]:
         untested.add("more than one GPU")
     if untested:
         yield f"no test has run with {' or '.join(sorted(untested))}"
-    speculation = config.speculative_config
-    if speculation and speculation.model not in (
-        None,
-        config.model_config.model,
-        speculation.method,
-    ):
+    speculation, target = config.speculative_config, config.model_config.model
+    if speculation and speculation.model not in (None, target, speculation.method):
         yield "the drafter's own layers are judged only at start-up"

@@ -13,11 +13,8 @@ from vllm_plugin_zero.cli.skeleton import Skeleton
 
 def weigh(config: VllmConfig, skeleton: Skeleton | None) -> tuple[bool, str]:
     """False if they cannot fit, and a sentence with the figures."""
-    parallel, cache, offload = (
-        config.parallel_config,
-        config.cache_config,
-        config.offload_config,
-    )
+    parallel, cache = config.parallel_config, config.cache_config
+    offload = config.offload_config
     if config.engram_config or offload.prefetch.offload_group_size:
         return True, "Not judged, because some stay in host memory."
     # Data-parallel ranks share the experts out, and each holds all of a dense model.

@@ -52,7 +52,9 @@ def model_blocker(
     if not is_served(state):
         return f"model with its own step logic ({step_class(state).__name__})"
     # What such a subclass sets up is a fused decode with state of its own on the host.
-    if step_class(state) is not state and _wants_specialized_decode(config):
+    extra = config.additional_config
+    backend = extra.get("decode_backend") if isinstance(extra, dict) else None
+    if step_class(state) is not state and backend == "latency_specialized":
         return "decode_backend latency_specialized"
     if config.model_config.uses_mrope and uses_multimodal_pruning(
         config.model_config, model
@@ -92,13 +94,6 @@ def can_record(config: VllmConfig, layers: Attention, needed: AttentionCGSupport
     builder = decoding_builder_class(layers.backend)
     with set_current_vllm_config(config):
         return builder.get_cudagraph_support(config, layers.cache).value >= needed.value
-
-
-def _wants_specialized_decode(config: VllmConfig) -> bool:
-    extra = config.additional_config
-    return (
-        isinstance(extra, dict) and extra.get("decode_backend") == "latency_specialized"
-    )
 
 
 def is_served(kind: type) -> bool:

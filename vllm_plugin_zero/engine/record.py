@@ -38,7 +38,8 @@ class Rounds(NamedTuple):
         if len(parts) > 1:
             spans = [span._replace(seconds=busy) for span in spans]
             # On the CPU a part ends once its own requests have.
-            logs = [_padded(p.log, longest.rounds) for p in parts if p.log is not None]
+            own = [(p.log, longest.rounds - p.rounds) for p in parts if p.log is not None]
+            logs = [np.pad(log, [(0, 0), (0, short), (0, 0)]) for log, short in own]
             log = np.concatenate(logs) if len(logs) == len(parts) else None
         return cls(
             members,
@@ -108,7 +109,3 @@ def labelled(counts: Counts, name: str) -> Counts:
     """The counts of the counter `name`, by label."""
     split = ((key.partition(":"), count) for key, count in counts.items())
     return {label: count for (counter, _, label), count in split if counter == name}
-
-
-def _padded(log: np.ndarray, rounds: int) -> np.ndarray:
-    return np.pad(log, [(0, 0), (0, rounds - log.shape[1]), (0, 0)])

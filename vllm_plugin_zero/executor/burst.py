@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vllm_plugin_zero.executor.device import Timing
-from vllm_plugin_zero.executor.queries import Query, QueryUpdate
+from vllm_plugin_zero.executor.queries import QueryInfo, QueryUpdate
 from vllm_plugin_zero.executor.state_machine import SpecStepKind
 
 
@@ -41,7 +41,7 @@ class Span(NamedTuple):
 
 @dataclass
 class BurstResult:
-    queries: list[Query]
+    queries: list[QueryInfo]
     updates: list[QueryUpdate]
     rounds: int  # The rounds that ran, which may be fewer than planned.
     spans: Sequence[Span]

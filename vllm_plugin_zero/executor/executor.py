@@ -13,7 +13,7 @@ import torch
 from vllm_plugin_zero.executor.buffers import LOG_WIDTH
 from vllm_plugin_zero.executor.burst import Burst, BurstResult, Choice, HostSlot, Span
 from vllm_plugin_zero.executor.device import Wait
-from vllm_plugin_zero.executor.queries import Query, QueryInfo
+from vllm_plugin_zero.executor.queries import QueryInfo, QueryUpdate
 from vllm_plugin_zero.executor.recordings import Recording, Recordings
 from vllm_plugin_zero.executor.round import Round
 from vllm_plugin_zero.executor.stage import GuidingStage, RoundShape, Stage
@@ -23,8 +23,7 @@ from vllm_plugin_zero.executor.stage import GuidingStage, RoundShape, Stage
 class _Run:
     """One burst. It has several shapes if each round chooses its number of drafts."""
 
-    infos: list[QueryInfo]
-    queries: list[Query]
+    queries: list[QueryInfo]
     asked: Sequence[Stage]
     guide: GuidingStage | None
     shapes: Sequence[RoundShape]
@@ -69,16 +68,15 @@ class ZeroOverheadExecutor:
         choice: Choice | None = None,
     ) -> Burst:
         """Queue up to `rounds` rounds for these requests, and one copy of the results."""
-        infos = [self.queries[request_id] for request_id in request_ids]
-        queries = [info.query for info in infos]
+        queries = [self.queries[request_id] for request_id in request_ids]
         options = frozenset[str]().union(*(query.options for query in queries))
         asked = [s for s in self.round.stages if s.name in options or not s.optional]
         guide = self.round.guide if self.round.guide in asked else None
         counts = choice.drafts if choice else [drafts]
-        shapes = [self.recordings.find(len(infos), count, options) for count in counts]
+        shapes = [self.recordings.find(len(queries), count, options) for count in counts]
         recordings = [self.recordings.by_shape[shape] for shape in shapes]
         slot = self._take_slot(queries)
-        run = _Run(infos, queries, asked, guide, shapes, recordings, slot)
+        run = _Run(queries, asked, guide, shapes, recordings, slot)
         self._results.data[: max(shape.batch_size for shape in shapes)].zero_()
         self._load(run, 0)
         work = partial(self._replay, run, rounds, choice)
@@ -104,7 +102,7 @@ class ZeroOverheadExecutor:
         for stage in self.round.stages:
             stage.shutdown()
 
-    def _take_slot(self, queries: list[Query]) -> HostSlot:
+    def _take_slot(self, queries: list[QueryInfo]) -> HostSlot:
         self._slots.rotate()
         slot = self._slots[0]
         slot.drain()
@@ -140,7 +138,7 @@ class ZeroOverheadExecutor:
                 self.ended_early = True
                 return
             if choice is not None:
-                rows = run.slot.members.numpy()[: len(run.infos)]
+                rows = run.slot.members.numpy()[: len(run.queries)]
                 matches = self.round.workspace.context.matches.numpy()
                 best = choice.best(matches[rows[done.numpy()[rows] == 0]])
                 planned += choice.seconds[best]
@@ -161,7 +159,7 @@ class ZeroOverheadExecutor:
 
     def _copy_out(self, run: _Run) -> None:
         """Of a stage's output, only as many tokens as the rounds may have written."""
-        count, slot = len(run.infos), run.slot
+        count, slot = len(run.queries), run.slot
         tokens = sum(run.shapes[index].width * n for index, n in run.rounds.items())
         slot.results[:count].copy_(self._results.data[:count], non_blocking=True)
         for stage in run.asked:
@@ -172,9 +170,9 @@ class ZeroOverheadExecutor:
                 run.outputs[stage.name].copy_(written, non_blocking=True)
 
     def _collect(self, wait: Wait, run: _Run) -> BurstResult:
-        timing, count = wait(), len(run.infos)
+        timing, count = wait(), len(run.queries)
         values, rounds = run.slot.results.numpy()[:count], run.rounds.total()
-        updates = self.queries.update(run.infos, values, timing.busy)
+        updates = QueryUpdate.unpack(values)
         # A GPU runs behind the host's clock, and has one shape for the whole burst.
         seconds = run.seconds if len(run.shapes) > 1 else {0: timing.busy}
         spans = [

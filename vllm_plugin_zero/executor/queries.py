@@ -1,8 +1,7 @@
 """What a round needs to know about each request, beyond vLLM's own state."""
 
-import time
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -26,7 +25,7 @@ MAX_STOPS = 2 * MAX_SEQUENCES
 
 
 @dataclass(frozen=True)
-class Query:
+class QueryInfo:
     """A request as it is admitted to a row."""
 
     request_id: str
@@ -53,40 +52,14 @@ class QueryUpdate(NamedTuple):
     done: bool
     rounds: int  # The rounds that this request took part in.
 
-
-@dataclass
-class QueryInfo:
-    """A query's timings on the host, in seconds of `time.perf_counter`.
-
-    Prefill lasts from admission until the query's first burst starts. Decode
-    covers the bursts that it took part in.
-    """
-
-    query: Query
-    enqueue_time: float = field(default_factory=time.perf_counter)
-    prefill_duration: float | None = None
-    decode_duration: float = 0.0
-    decode_tokens: int = 0
-
-    @property
-    def is_prefill(self) -> bool:
-        return self.prefill_duration is None
-
-    @property
-    def prefill_tokens_per_second(self) -> float | None:
-        duration = self.prefill_duration
-        return self.query.prompt_len / duration if duration else None
-
-    @property
-    def decode_tokens_per_second(self) -> float | None:
-        duration = self.decode_duration
-        return self.decode_tokens / duration if duration else None
-
-
-class _Table(NamedTuple):
-    tensor: torch.Tensor
-    sent: np.ndarray  # The device's values, so that an unchanged row is not copied.
-    value: Callable[[Query], Any]
+    @classmethod
+    def unpack(cls, results: np.ndarray) -> list["QueryUpdate"]:
+        updates = []
+        for row in results[:, : HEADER + results[:, COUNT].max()].tolist():
+            tokens = row[HEADER : HEADER + row[COUNT]]
+            done = bool(row[DONE]) or not tokens
+            updates.append(cls(row[POSITION], tokens, done, row[ROUNDS]))
+        return updates
 
 
 class QueryManager:
@@ -99,8 +72,9 @@ class QueryManager:
     def __init__(self, rows: int, vocab_size: int, device: Device) -> None:
         self._rows, self._device = rows, device
         self._infos: dict[str, QueryInfo] = {}
-        self._unsent: dict[int, Query] = {}
-        self._tables: list[_Table] = []
+        self._unsent: dict[int, QueryInfo] = {}
+        # With each: the values that it holds, so that an unchanged row is not copied.
+        self._tables: list[tuple[torch.Tensor, np.ndarray, Callable[..., Any]]] = []
         self._counters: list[torch.Tensor] = []
 
         table, int32 = self.add_table, torch.int32
@@ -118,7 +92,7 @@ class QueryManager:
     def add_table(
         self,
         dtype: torch.dtype,
-        value: Callable[[Query], Any],
+        value: Callable[[QueryInfo], Any],
         fill: float = 0,
         shape: tuple[int, ...] = (),
         dead_row: bool = False,
@@ -132,7 +106,7 @@ class QueryManager:
         )
         tensor = sent.to(self._device.torch_device, copy=True)[int(dead_row) :]
         sent = sent[int(dead_row) :]
-        self._tables.append(_Table(tensor, sent.numpy(), value))
+        self._tables.append((tensor, sent.numpy(), value))
         return tensor
 
     def add_counter(self) -> torch.Tensor:
@@ -149,14 +123,14 @@ class QueryManager:
     def __getitem__(self, request_id: str) -> QueryInfo:
         return self._infos[request_id]
 
-    def admit(self, queries: Iterable[Query]) -> None:
+    def admit(self, queries: Iterable[QueryInfo]) -> None:
         for query in queries:
-            self._infos[query.request_id] = QueryInfo(query)
+            self._infos[query.request_id] = query
             self._unsent[query.row] = query
 
     def free(self, request_id: str) -> None:
-        if (info := self._infos.pop(request_id, None)) is not None:
-            self._unsent.pop(info.query.row, None)
+        if (query := self._infos.pop(request_id, None)) is not None:
+            self._unsent.pop(query.row, None)
 
     def upload(self, needed: Iterable[int] | None = None) -> None:
         """Write the newly admitted rows once one is `needed`: prefills pay nothing."""
@@ -173,25 +147,6 @@ class QueryManager:
                 sent[rows] = values
                 tensor.index_copy_(0, indices, self.send(values))
 
-    @staticmethod
-    def update(
-        infos: Sequence[QueryInfo], results: np.ndarray, seconds: float
-    ) -> list[QueryUpdate]:
-        """Unpack a finished burst, one row of `results` for each of `infos`."""
-        started = time.perf_counter() - seconds
-        used = HEADER + results[:, COUNT].max()
-        updates = []
-        for info, row in zip(infos, results[:, :used].tolist(), strict=True):
-            tokens = row[HEADER : HEADER + row[COUNT]]
-            if info.prefill_duration is None:
-                info.prefill_duration = max(started - info.enqueue_time, 0.0)
-            if tokens:
-                info.decode_duration += seconds
-                info.decode_tokens += len(tokens)
-            done = bool(row[DONE]) or not tokens
-            updates.append(QueryUpdate(row[POSITION], tokens, done, row[ROUNDS]))
-        return updates
-
     def send(self, values: np.ndarray) -> torch.Tensor:
         """Copy to the device without waiting for it."""
         source = torch.from_numpy(values)
@@ -199,7 +154,7 @@ class QueryManager:
         return staged.to(self._device.torch_device, non_blocking=True)
 
 
-def stop_table(query: Query) -> np.ndarray:
+def stop_table(query: QueryInfo) -> np.ndarray:
     table = np.full((MAX_STOPS, MAX_SEQUENCE_LEN), -1, dtype=np.int32)
     stops = [*query.stop_sequences, *([token] for token in query.stop_ids)]
     for entry, stop in zip(table, stops, strict=False):

@@ -19,7 +19,7 @@ _AHEAD_BATCH_SIZE, _AHEAD_SECONDS = 32, 1.0
 _MOST_ON_DEMAND = 256
 
 # The sets of options to record, in groups that share a first half. A batch takes the
-# first set that covers it, and the last has all options.
+# first set that covers it, and the last has all options. The first two are commonest.
 Supersets = Sequence[Sequence[frozenset[str]]]
 
 
@@ -51,17 +51,11 @@ def start_up_shapes(
 
 class Recordings:
     def __init__(
-        self,
-        round: Round,
-        supersets: Supersets,
-        common_options: Sequence[frozenset[str]],
-        enabled: bool,
-        ranks: Ranks,
+        self, round: Round, supersets: Supersets, enabled: bool, ranks: Ranks
     ) -> None:
         """Unless `enabled`, a replay launches the round's kernels one by one."""
         self._round, self._device, self._enabled = round, round.workspace.device, enabled
-        self._supersets, self._common_options = supersets, common_options
-        self._ranks = ranks
+        self._supersets, self._ranks = supersets, ranks
         self._scored: Any = None  # The `RoundState` between the two halves.
         self._sizes: dict[int, list[int]] = {}  # By the number of drafts.
         self.by_shape: dict[RoundShape, Recording] = {}
@@ -146,7 +140,7 @@ class Recordings:
     def _record_ahead(self, sizes: dict[int, list[int]]) -> None:
         deadline = time.monotonic() + _AHEAD_SECONDS
         small = sorted((s, d) for d in sizes for s in sizes[d] if s <= _AHEAD_BATCH_SIZE)
-        for options, (size, drafts) in product(self._common_options, small):
+        for options, (size, drafts) in product(self._supersets[0][:2], small):
             if self._ranks.on_any(time.monotonic() > deadline):
                 return
             if (shape := RoundShape(size, drafts, options)) not in self.by_shape:

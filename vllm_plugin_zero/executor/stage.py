@@ -16,7 +16,7 @@ from vllm_plugin_zero.executor.buffers import (
 )
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.device import Device, Graph
-from vllm_plugin_zero.executor.queries import Query, QueryManager
+from vllm_plugin_zero.executor.queries import QueryInfo, QueryManager
 from vllm_plugin_zero.executor.state_machine import SpecStepKind, ZeroOverheadSpecContext
 
 
@@ -100,13 +100,13 @@ class Stage:
         """The proposal steps with which the stage ends a round of this shape."""
         return 0
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         """Gather what stays the same for all rounds of a burst."""
 
     def run(self, state: RoundState) -> None:
         """Launch the stage's kernels, if it has any."""
 
-    def columns(self, queries: list[Query]) -> int | None:
+    def columns(self, queries: list[QueryInfo]) -> int | None:
         """How much of each token's output these requests need. None is all of it."""
         return None
 

@@ -27,7 +27,3 @@ CARDS = {
     "h200": Card("NVIDIA H200", (9, 0), 141, 989, 4800),
     "b200": Card("NVIDIA B200", (10, 0), 180, 2250, 8000),
 }
-
-
-def card_named(name: str) -> Card | None:
-    return next((card for card in CARDS.values() if card.name == name), None)

@@ -16,7 +16,7 @@ from vllm import envs
 from vllm.platforms import current_platform
 
 from vllm_plugin_zero.metrics.analytic import count_weights
-from vllm_plugin_zero.metrics.cards import card_named
+from vllm_plugin_zero.metrics.cards import CARDS
 
 _STREAMED_BYTES = 1 << 29  # Well beyond any last-level cache that a core can use.
 
@@ -54,7 +54,8 @@ def peaks(device: torch.device, dtype: torch.dtype) -> dict[str, Any] | None:
     Other load only ever slows a measurement, so a file keeps the best of all runs.
     """
     name = device_name(device)
-    if (card := card_named(name)) and dtype.itemsize == 2:
+    card = next((card for card in CARDS.values() if card.name == name), None)
+    if card is not None and dtype.itemsize == 2:
         return {
             "flops": card.teraflops * 1e12,
             "bytes": card.gigabytes_per_second * 1e9,

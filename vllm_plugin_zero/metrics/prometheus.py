@@ -5,9 +5,7 @@ connector dictionary and are taken out here, before any logger sees them. A stat
 logger plugin would switch statistics on against `--disable-log-stats`.
 """
 
-from collections.abc import Callable, Mapping
-from functools import cache
-from itertools import product
+from collections.abc import Mapping
 from typing import Any
 
 from prometheus_client import Counter, Gauge
@@ -54,18 +52,14 @@ class ZeroMetrics:
             labels,
             multiprocess_mode="mostrecent",
         )
-        self._updater = cache(self._find_updater)
-        for engine, name in product(engines, _COUNTERS):
-            self._updater(engine, name)  # So that they start at 0.
+        for engine in engines:
+            self.record(engine, dict.fromkeys(_COUNTERS, 0))
 
     def record(self, engine: int, counts: Mapping[str, float]) -> None:
         for key, count in counts.items():
-            self._updater(engine, key)(count)
-
-    def _find_updater(self, engine: int, key: str) -> Callable[[float], None]:
-        name, *label = key.split(":", 1)
-        series = self._series[name].labels(self._model_name, engine, *label)
-        return series.set if name == _GAUGE else series.inc
+            name, *label = key.split(":", 1)
+            series = self._series[name].labels(self._model_name, engine, *label)
+            (series.set if name == _GAUGE else series.inc)(count)
 
 
 @patches(StatLoggerManager, "__init__")

@@ -6,6 +6,7 @@ import os
 import textwrap
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from itertools import product
 from numbers import Real
 from pathlib import Path
 from statistics import fmean
@@ -44,16 +45,10 @@ class Report:
         ours = {*iterations[0].columns, *environment, "datetime", "plugin version"}
         if taken := extra.keys() & ours:
             raise ValueError(f"mm_kwargs cannot replace the columns {sorted(taken)}")
-        self.iterations = [
-            {
-                name: value * environment["dp"]
-                if name in _SCALED_BY_DP and value
-                else value
-                for name, value in iteration.columns.items()
-            }
-            | extra
-            for iteration in iterations
-        ]
+        self.iterations = [iteration.columns | extra for iteration in iterations]
+        for columns, name in product(self.iterations, _SCALED_BY_DP):
+            if columns.get(name):
+                columns[name] *= environment["dp"]
         self.average = {
             name: _mean([columns.get(name) for columns in self.iterations])
             for name in self.iterations[-1]
@@ -83,18 +78,13 @@ class Report:
         Path(path).write_text(json.dumps(trace))
 
     def csv_row(self, latest: bool) -> Columns:
-        columns, environment = (
-            self.iterations[-1] if latest else self.average,
-            self.environment,
-        )
+        columns = self.iterations[-1] if latest else self.average
+        environment, sizes = self.environment, ("batch size", "input len", "output len")
         return {
             "datetime": datetime.now().isoformat(" ", "seconds"),
             "model": environment["model"],
             "weight dtype": environment["weight dtype"],
-            **{
-                name: columns.get(name)
-                for name in ("batch size", "input len", "output len")
-            },
+            **dict.fromkeys(sizes),  # Fixes their place. `columns` fills them in.
             "tp": environment["tp"],
             **columns,
             "zero_overhead": "on" if environment["zero_overhead"] else "off",

@@ -14,6 +14,7 @@ from vllm_plugin_zero.hijack import patches
 
 @patches(WorkerWrapperBase, "zero_trace", "add")
 def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) -> Any:
+    """Answers `llm.metric`'s commands: "start", "take" and "peaks"."""
     # Imported late: they pull in modules that a CPU worker must first prepare for.
     from vllm_plugin_zero.metrics import hardware
     from vllm_plugin_zero.metrics.tracer import Tracer
@@ -25,6 +26,4 @@ def _zero_trace(self: WorkerWrapperBase, command: str, on_device: bool = False) 
     if command == "take":
         steps = self._zero_tracer.take()
         return time.perf_counter(), steps
-    if command == "peaks":
-        return hardware.peaks(worker.device, worker.model_config.dtype)
-    raise ValueError(f"zero_trace has no command {command!r}")
+    return hardware.peaks(worker.device, worker.model_config.dtype)

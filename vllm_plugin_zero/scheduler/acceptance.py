@@ -47,10 +47,8 @@ class Acceptance:
         self._accepted += stale * (self._prior - self._accepted)
         if passes[:, DRAFTED].any():
             accepted, drafted = passes[:, ACCEPTED, None], passes[:, DRAFTED, None]
-            draft, members = (
-                np.arange(self._prior.shape[1]),
-                np.eye(len(self._mix))[groups],
-            )
+            draft = np.arange(self._prior.shape[1])
+            members = np.eye(len(self._mix))[groups]
             reached = members.T @ ((accepted >= draft) & (drafted > draft))
             # Forget a draft's counts only by the rounds that reached it.
             kept = (1 - 1 / _MEMORY_ROUNDS) ** (reached / requests)

@@ -67,10 +67,8 @@ def reserve_rounds(
         rounds = bisect_right(range(1, rounds), free, key=missing_blocks)
     if not rounds:
         return 0
-    cached, new = (
-        step.scheduled_cached_reqs,
-        {r.req_id: r for r in step.scheduled_new_reqs},
-    )
+    cached = step.scheduled_cached_reqs
+    new = {request.req_id: request for request in step.scheduled_new_reqs}
     places = {name: index for index, name in enumerate(cached.req_ids)}
     for name, *ends in zip(names, with_lookahead(rounds), lengths(rounds), strict=True):
         if not any(added := coordinator.allocate_new_blocks(name, *ends)):

@@ -47,7 +47,13 @@ class StepReporter:
             counts[f"burst_limits:{plan.limit}"] = 1
         if record.stock:
             counts["tokens:stock"] = made - from_rounds
-            self._log_once(plan.fallback)
+        if plan.fallback not in self._logged:
+            self._logged.add(plan.fallback)
+            logger.info(
+                "vllm-plugin-zero: a decode step was no burst (%s). Further ones are "
+                "only counted, in vllm:zero_fallbacks_total.",
+                plan.fallback,
+            )
         self._totals.update(counts)
 
     def export(self, stats: SchedulerStats, is_busy: bool) -> None:
@@ -68,12 +74,3 @@ class StepReporter:
         self._recent_wait = self._recent_wait * kept + waited
         self._recent_seconds = self._recent_seconds * kept + seconds
         return self._recent_wait / (self._recent_seconds or 1)
-
-    def _log_once(self, fallback: str | None) -> None:
-        if fallback not in self._logged:
-            self._logged.add(fallback)
-            logger.info(
-                "vllm-plugin-zero: a decode step was no burst (%s). Further ones are "
-                "only counted, in vllm:zero_fallbacks_total.",
-                fallback,
-            )

@@ -93,10 +93,8 @@ def _transport_faults(
         except TypeError:
             pass  # Such as an array, which vLLM's own encoder handles or refuses.
         except OverflowError:
-            yield (
-                name,
-                f"takes integers from -2**63 to 2**64 - 1, not {reprlib.repr(value)}",
-            )
+            limits = "-2**63 to 2**64 - 1"
+            yield name, f"takes integers from {limits}, not {reprlib.repr(value)}"
         except (msgspec.ValidationError, UnicodeError, RecursionError) as error:
             yield name, f"cannot be {reprlib.repr(value)}: {error}"
 

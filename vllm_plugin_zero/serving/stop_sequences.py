@@ -6,7 +6,6 @@ must honour the option too. It can go once vLLM has such an option of its own.
 
 import json
 import reprlib
-from collections.abc import Iterator
 from typing import Any
 
 from vllm.exceptions import VLLMValidationError
@@ -24,30 +23,30 @@ from vllm_plugin_zero.stop_sequences import (
 
 
 def check_params(params: SamplingParams | None, vocab_size: float) -> None:
-    if params and (fault := next(_faults(params.extra_args, vocab_size), None)):
+    if params and (fault := _fault(params.extra_args, vocab_size)):
         raise VLLMValidationError(OPTION + fault, parameter=OPTION)
 
 
-def _faults(extra_args: Any, vocab_size: float) -> Iterator[str]:
-    """Only the first may be taken, since each check relies on those before it."""
+def _fault(extra_args: Any, vocab_size: float) -> str | None:
     try:
         sequences = stop_sequences(extra_args)
     except (ValueError, RecursionError) as error:
-        yield f" is not valid JSON: {error}"
+        return f" is not valid JSON: {error}"
     if not isinstance(sequences, list | tuple) or not all(
         isinstance(sequence, list | tuple) for sequence in sequences
     ):
         form = "a list of lists of token ids, such as [[13, 13], [5, 6, 7]]"
-        yield f" must be {form}, not {reprlib.repr(sequences)}"
+        return f" must be {form}, not {reprlib.repr(sequences)}"
     if len(sequences) > MAX_SEQUENCES:
-        yield f" takes at most {MAX_SEQUENCES} sequences, not {len(sequences)}"
+        return f" takes at most {MAX_SEQUENCES} sequences, not {len(sequences)}"
     for index, sequence in enumerate(sequences):
         if not 1 <= (count := len(sequence)) <= MAX_SEQUENCE_LEN:
-            yield f"[{index}] must have 1 to {MAX_SEQUENCE_LEN} tokens, not {count}"
+            return f"[{index}] must have 1 to {MAX_SEQUENCE_LEN} tokens, not {count}"
         for token in sequence:
             if type(token) is not int or not 0 <= token < vocab_size:
                 wanted = f"a token id from 0 to {vocab_size - 1}"
-                yield f"[{index}] holds {reprlib.repr(token)}, which is not {wanted}"
+                return f"[{index}] holds {reprlib.repr(token)}, which is not {wanted}"
+    return None
 
 
 @patches(scheduler, "check_stop")

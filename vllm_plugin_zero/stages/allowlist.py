@@ -8,6 +8,7 @@ from vllm.config import VllmConfig
 from vllm.v1.request import Request
 
 from vllm_plugin_zero.log import logger
+from vllm_plugin_zero.stages.options.logprobs import MAX_LOGPROBS
 from vllm_plugin_zero.stages.options.rollout_outputs import MAX_MASK
 from vllm_plugin_zero.stages.pipeline import STAGES
 from vllm_plugin_zero.upstream import contract
@@ -40,7 +41,8 @@ def request_blocker(request: Request, config: VllmConfig) -> str | None:
         value = getattr(params, name)
         if type(value) is not type(default) or value != default:
             return name
-    return next(filter(None, (stage.blocker(params) for stage in STAGES)), None)
+    fits = params.logprob_token_ids or 0 <= (params.logprobs or 0) <= MAX_LOGPROBS
+    return None if fits else f"more than {MAX_LOGPROBS} logprobs"
 
 
 @cache

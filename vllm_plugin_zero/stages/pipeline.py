@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
+from vllm.sampling_params import SamplingType
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.core.sched.output import NewRequestData
 
@@ -13,13 +13,14 @@ from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.core.adapters import Adapters
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.commit import Commit
-from vllm_plugin_zero.stages.core.forward import Embeddings, Forward, MRope, Prepare
+from vllm_plugin_zero.stages.core.forward import Forward, MRope, Prepare
 from vllm_plugin_zero.stages.core.kv_blocks import KvBlocks
 from vllm_plugin_zero.stages.core.parts import EngineParts
 from vllm_plugin_zero.stages.core.qwen4_exp import NgramContext
 from vllm_plugin_zero.stages.core.recurrent_state import KeptState, RecurrentState
 from vllm_plugin_zero.stages.core.sample import Sample
-from vllm_plugin_zero.stages.drafters.draft_head import Seeded
+from vllm_plugin_zero.stages.drafters.base import Drafter
+from vllm_plugin_zero.stages.drafters.draft_head import SEEDED
 from vllm_plugin_zero.stages.drafters.registry import registration
 from vllm_plugin_zero.stages.drafters.text import TextDrafts
 from vllm_plugin_zero.stages.grammar.stage import Grammar
@@ -35,16 +36,13 @@ from vllm_plugin_zero.stages.options.rollout_outputs import RoutedExperts, Sampl
 
 Stages = Sequence[type[VllmStage]]
 
-SCORING: Stages = (
-    *(Prepare, Embeddings, MRope, Adapters),
-    *(KvBlocks, RecurrentState, NgramContext, Forward),
-)
+SCORING: Stages
+SCORING = Prepare, MRope, Adapters, KvBlocks, RecurrentState, NgramContext, Forward
 # In the order of vLLM's sampler: biases add and penalties scale, so they do not commute.
 FINISHING: Stages = (
     *(Grammar, Bias, Penalties, BadWords, ThinkingBudget),
     *(Temperature, MinP, Truncation, Sample),
-    *(Logprobs, RoutedExperts, SamplingMasks, Commit, KeptState),
-    *(Seeded, TextDrafts),
+    *(Logprobs, RoutedExperts, SamplingMasks, Commit, KeptState, TextDrafts),
 )
 STAGES: Stages = (*SCORING, *FINISHING)
 
@@ -54,12 +52,11 @@ def _names(*stages: type[VllmStage]) -> frozenset[str]:
 
 
 _NONE, _ALL = _names(), _names(*(stage for stage in STAGES if stage.optional))
-# Greedy, and what most models' generation configs ask for.
-COMMON_OPTIONS = _NONE, _names(Temperature, Truncation)
 # A stage that no request uses still launches its kernels, so common settings get
 # recordings with few such stages.
 _SUPERSETS = (
-    *COMMON_OPTIONS,
+    _NONE,
+    _names(Temperature, Truncation),  # As most models' generation configs ask.
     _names(Logprobs),
     _names(Penalties, Temperature, Truncation, Logprobs),
     _ALL,
@@ -69,7 +66,7 @@ _SUPERSETS = (
 def supersets(lora: bool, draft_head: bool) -> Supersets:
     """The sets of options for a device that records only at start-up."""
     passes = [_NONE, _names(Adapters)] if lora else [_NONE]
-    seconds = [*_SUPERSETS, _ALL | _names(Seeded)] if draft_head else _SUPERSETS
+    seconds = [*_SUPERSETS, _ALL | {SEEDED}] if draft_head else _SUPERSETS
     return [[first | second for second in seconds] for first in passes]
 
 
@@ -83,11 +80,12 @@ class Pipeline:
         )
         self._stages = {stage.name: stage for stage in (*scoring, *finishing)}
         self.grammar = next((s for s in finishing if isinstance(s, Grammar)), None)
-        self.drafter: Any = None
+        self._has_draft_head = engine.draft_head is not None
+        self.drafter: Drafter | None = None
         if name := registration(engine.config).drafter:
             kind = resolve_obj_by_qualname(f"{__package__}.drafters.{name}")
-            self.drafter = kind(engine, workspace)
-            finishing.append(self.drafter)
+            self.drafter = drafter = kind(engine, workspace)
+            finishing.append(drafter)
         self.round = Round(workspace, scoring, finishing)
 
     def options(self, request: NewRequestData) -> frozenset[str]:
@@ -96,7 +94,11 @@ class Pipeline:
         names = [name for name, stage in self._stages.items() if stage.wanted(params)]
         for name in names:  # The list grows by the stages that each stage needs.
             names += self._stages[name].needs
-        return frozenset(names + [Adapters.name] * bool(request.lora_request))
+        if request.lora_request is not None:
+            names.append(Adapters.name)
+        if self._has_draft_head and params.sampling_type == SamplingType.RANDOM_SEED:
+            names.append(SEEDED)
+        return frozenset(names)
 
     @contextmanager
     def start_up(self) -> Iterator[None]:

@@ -76,7 +76,8 @@ class BaseRunner(GPUModelRunner):
         """
         modules: dict[torch.nn.Module, None] = {}
         for model in filter(None, (self.model, self.get_draft_model())):
-            towers = () if self._encoder_has_graphs() else _towers(model)
+            names = getattr(model, "_tower_model_names", ())
+            towers = tuple(f"{name}." for name in names if not self._encoder_has_graphs())
             modules |= {
                 module: None
                 for name, module in model.named_modules()
@@ -118,10 +119,6 @@ class BaseRunner(GPUModelRunner):
     ) -> None:
         """For a batch in which every token yields logits."""
         self._set_active_loras(ids_by_token, ids_by_token, adapters)
-
-
-def _towers(model: torch.nn.Module) -> tuple[str, ...]:
-    return tuple(f"{name}." for name in getattr(model, "_tower_model_names", ()))
 
 
 class BaseWorker(Worker):

@@ -11,18 +11,15 @@ from vllm_plugin_zero.config import engine_switches
 from vllm_plugin_zero.engine.batch_sizes import recorded_sizes
 from vllm_plugin_zero.engine.models import Attention, model_blocker
 from vllm_plugin_zero.engine.own_drafts import MOST_BURST_TOKENS
-from vllm_plugin_zero.executor import (
-    QueryManager,
-    ZeroOverheadExecutor,
-    ZeroOverheadSpecContext,
-)
+from vllm_plugin_zero.executor import QueryManager, ZeroOverheadSpecContext
 from vllm_plugin_zero.executor.buffers import Batch, ModelInputs, RequestTensors, Results
 from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.executor.recordings import Recordings, Supersets
 from vllm_plugin_zero.executor.stage import Workspace
 from vllm_plugin_zero.stages.core.attention import decoding_builder, each_group
 from vllm_plugin_zero.stages.core.parts import EngineParts, Lora
-from vllm_plugin_zero.stages.pipeline import COMMON_OPTIONS, Pipeline, supersets
+from vllm_plugin_zero.stages.pipeline import Pipeline, supersets
 from vllm_plugin_zero.upstream.runner import BaseRunner
 from vllm_plugin_zero.worker import ranks
 
@@ -57,8 +54,7 @@ def make_executor(
     workspace = _workspace(runner, device, engine, sizes | own_sizes, switches.max_rounds)
     pipeline = Pipeline(engine, workspace)
     recorded = not config.model_config.enforce_eager
-    options = option_sets(runner), COMMON_OPTIONS
-    recordings = Recordings(pipeline.round, *options, recorded, ranks)
+    recordings = Recordings(pipeline.round, option_sets(runner), recorded, ranks)
     parts = math.ceil(runner.max_num_reqs / min(map(max, sizes.values())))
     in_flight = parts * config.max_concurrent_batches
     return pipeline, ZeroOverheadExecutor(

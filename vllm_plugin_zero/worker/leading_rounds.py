@@ -1,12 +1,15 @@
 """Joins the results of the rounds ahead of a stock step with that step's output."""
 
-from collections.abc import Iterable, Sequence
-from itertools import accumulate, chain, pairwise
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput, SamplingMaskLists
 
-from vllm_plugin_zero.executor.burst import Burst, BurstResult
+from vllm_plugin_zero.executor.burst import Burst
+
+# For each request, the runs of its tokens: their source, its place there, their number.
+Runs = list[list[tuple[int, int, int]]]
 
 
 def prepend_rounds(
@@ -18,75 +21,42 @@ def prepend_rounds(
     token, as it drops all after a request's end.
     """
     results = [burst.result() for burst in bursts]
-    updates = [update for result in results for update in result.updates]
     index_of = {name: index for index, name in enumerate(stock.req_ids)}
-    places = [index_of[name] for name in members]
+    places, tokens = (index_of[name] for name in members), stock.sampled_token_ids
+    runs = [[(len(results), place, len(own))] for place, own in enumerate(tokens)]
+    for source, result in enumerate(results):
+        for at, (update, place) in enumerate(zip(result.updates, places, strict=False)):
+            runs[place].insert(0, (source, at, len(update.tokens)))
+            tokens[place][:0] = update.tokens
+    sources = *results, stock
     if any(result.logprobs is not None for result in results):
-        stock.logprobs = _logprobs(stock, results, places)
+        stock.logprobs = _logprobs([each.logprobs for each in sources], runs)
     if stock.sampling_masks is not None:
-        stock.sampling_masks = _sampling_masks(stock, results, places)
-    for place, update in zip(places, updates, strict=True):
-        stock.sampled_token_ids[place][:0] = update.tokens
+        masks, starts = _slices([each.sampling_masks for each in sources], runs)
+        sizes = [[len(m[0])] if m.offsets is None else np.diff(m.offsets) for m in masks]
+        ids = np.concatenate([mask.token_ids for mask in masks])
+        offsets = np.concatenate([[0], *sizes]).cumsum()
+        stock.sampling_masks = SamplingMaskLists(ids, offsets, starts)
 
 
-def _order(
-    stock: ModelRunnerOutput,
-    stock_starts: Sequence[int] | None,
-    stock_rows: int,
-    parts: Iterable[tuple[BurstResult, bool]],
-    places: Sequence[int],
-) -> tuple[list[int], list[int]]:
-    """For a table with a row for each token, the stock step's above the bursts'.
-
-    Returns its rows in the order of the requests, and where each request's rows begin.
-    Each of `parts` says whether that burst has rows in the table.
-    """
-    starts = stock_starts or range(len(stock.req_ids))
-    rows = [
-        [*range(start, start + len(tokens))]
-        for start, tokens in zip(starts, stock.sampled_token_ids, strict=False)
-    ]
-    members, end = iter(places), stock_rows
-    for result, has_rows in parts:
-        for update, place in zip(result.updates, members, strict=False):
-            start, end = end, end + has_rows * len(update.tokens)
-            rows[place][:0] = range(start, end)
-    return [*chain(*rows)], [*accumulate(map(len, rows), initial=0)]
+def _slices(tables: Sequence[Any], runs: Runs) -> tuple[list[Any], list[int]]:
+    """Each run's rows from its source's table, and where each request's rows begin."""
+    slices, starts = [], [0]
+    for own in runs:
+        kept = [(tables[source], at, n) for source, at, n in own if n and tables[source]]
+        slices += [table.slice_request(at, n) for table, at, n in kept]
+        starts.append(starts[-1] + sum(n for *_, n in kept))
+    return slices, starts
 
 
-def _logprobs(
-    stock: ModelRunnerOutput, results: Sequence[BurstResult], places: Sequence[int]
-) -> LogprobsLists:
-    *own, own_starts = stock.logprobs
-    parts = [(result, result.logprobs is not None) for result in results]
-    order, starts = _order(stock, own_starts, len(own[0]), parts, places)
-    tables = stock.logprobs, *filter(None, (result.logprobs for result in results))
-    ids, values, ranks, _ = zip(*tables, strict=True)
+def _logprobs(tables: Sequence[Any], runs: Runs) -> LogprobsLists:
     # A row is as wide as the widest request's, and the front end ignores the rest.
-    width = max(table.shape[1] for table in ids)
+    width = max(table.logprobs.shape[1] for table in tables if table)
 
-    def joined(tables: Sequence[np.ndarray]) -> np.ndarray:
-        padded = [np.pad(t, [(0, 0), (0, width - t.shape[1])]) for t in tables]
-        return np.concatenate(padded)[order]
+    def widened(table: LogprobsLists) -> LogprobsLists:
+        padding = (0, 0), (0, width - table.logprobs.shape[1])
+        return LogprobsLists(*(np.pad(part, padding) for part in table[:2]), *table[2:])
 
-    return LogprobsLists(
-        joined(ids), joined(values), np.concatenate(ranks)[order], starts
-    )
-
-
-def _sampling_masks(
-    stock: ModelRunnerOutput, results: Sequence[BurstResult], places: Sequence[int]
-) -> SamplingMaskLists:
-    own = stock.sampling_masks
-    tables = [own, *(result.sampling_masks for result in results)]
-    masks = [
-        table.token_ids[start:end]
-        for table in tables
-        for start, end in pairwise(table.offsets.tolist())
-    ]
-    parts = [(result, True) for result in results]
-    own_starts, own_rows = own.cu_num_generated_tokens, len(own.offsets) - 1
-    order, starts = _order(stock, own_starts, own_rows, parts, places)
-    ordered = [masks[row] for row in order]
-    offsets = np.cumsum([0, *map(len, ordered)])
-    return SamplingMaskLists(np.concatenate(ordered), offsets, starts)
+    slices, starts = _slices([table and widened(table) for table in tables], runs)
+    *columns, _ = zip(*slices, strict=True)
+    return LogprobsLists(*map(np.concatenate, columns), starts)

@@ -3,7 +3,7 @@
 from vllm.v1.core.sched.output import NewRequestData
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.stop_sequences import stop_sequences
 
 
@@ -12,12 +12,12 @@ def as_query(
     request: NewRequestData,
     options: frozenset[str],
     cache_salt: str | None,
-) -> Query:
+) -> QueryInfo:
     """For a request that the runner has added."""
     row = runner.req_states.req_id_to_index[request.req_id]
     params, states = request.sampling_params, runner.sampler.sampling_states
     stop_ids = [params.eos_token_id, *params.stop_token_ids_set]
-    return Query(
+    return QueryInfo(
         request_id=request.req_id,
         row=row,
         prompt_len=request.prompt_len,

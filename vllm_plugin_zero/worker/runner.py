@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -60,15 +61,11 @@ class ZeroModelRunner(RecordingRunner):
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device)
         self._had_calls = False  # Since the last step. Any call may change the weights.
-        self.ledger: Ledger | None = None  # The steps of start-up do not count.
+        self.ledger = Ledger(vllm_config.max_concurrent_batches)
         self._notes = NoteTaker()
         self._launched = _Launched(SchedulerOutput.make_empty())
         # The last burst's requests and draft count, until vLLM has been told of them.
         self._drafted: tuple[list[str], int] | None = None
-
-    def finish_start_up(self) -> None:
-        super().finish_start_up()
-        self.ledger = Ledger(self.vllm_config.max_concurrent_batches)
 
     @torch.inference_mode()
     def execute_model(
@@ -134,7 +131,7 @@ class ZeroModelRunner(RecordingRunner):
             rows=len(self.executor.queries) if self.executor else 0,
         )
         record = cache(launched.record)
-        if self.ledger and launched.step.num_scheduled_tokens:
+        if self.is_serving and launched.step.num_scheduled_tokens:
             self.ledger.add(record)
 
         def complete(ready: ModelRunnerOutput) -> ZeroOutput:
@@ -218,10 +215,11 @@ class ZeroModelRunner(RecordingRunner):
                 compiled = grammar.admit(request, plan.reasoning.get(name, {}))
                 if name in plan.reasoning:  # Nobody awaits the self-check's.
                     notes.preparing[name] = compiled
-            if self.custom_processors.have_taken(query.row):
+            if query.row in self.custom_processors.taken:
                 notes.declined[name] = PROCESSED
-            elif self.custom_processors:
+            elif self.custom_processors.exist:
                 notes.unprocessed.append(name)
+        self.custom_processors.taken.clear()
 
     def update_requests(self, scheduler_output: SchedulerOutput) -> None:
         super().update_requests(scheduler_output)
@@ -248,14 +246,13 @@ class ZeroModelRunner(RecordingRunner):
         (request_ids, count), self._drafted = self._drafted, None
         states, queries = self.req_states, self.executor.queries
         request_ids = [name for name in request_ids if name in states.req_id_to_index]
-        guided = any(Grammar.name in queries[r].query.options for r in request_ids)
+        guided = any(Grammar.name in queries[r].options for r in request_ids)
         drafts = states.draft_tokens[:, :count]
         if guided:
             self.zero_device.fence()
             rows = np.array([states.req_id_to_index[name] for name in request_ids])
             drafts = drafts[queries.send(rows)]
-        assert self.pipeline.drafter is not None
-        batch = self.pipeline.drafter.batch_of(request_ids, guided)
+        batch = SimpleNamespace(req_ids=request_ids, has_structured_output_reqs=guided)
         self.draft_tokens_handler.set_draft_tokens(batch, drafts)
 
     def _drop_stale_graphs(self) -> None:

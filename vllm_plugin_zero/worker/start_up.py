@@ -16,8 +16,8 @@ from vllm_plugin_zero.engine.own_drafts import (
     own_draft_sizes,
     own_drafts_blocker,
 )
-from vllm_plugin_zero.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.executor.device import Device
+from vllm_plugin_zero.executor.executor import ZeroOverheadExecutor
 from vllm_plugin_zero.hijack import install
 from vllm_plugin_zero.log import logger
 from vllm_plugin_zero.stages.core.base import Trial
@@ -40,6 +40,7 @@ class RecordingRunner(BaseRunner):
     # Set only while there is an executor.
     pipeline: Pipeline
     custom_processors: CustomProcessors
+    is_serving = False
 
     def __init__(self, vllm_config: VllmConfig, zero_device: Device) -> None:
         super().__init__(vllm_config, zero_device.torch_device)
@@ -141,7 +142,7 @@ class RecordingRunner(BaseRunner):
             del self.pipeline  # Frees its buffers.
 
     def finish_start_up(self) -> None:
-        """Say what is active."""
+        self.is_serving = True
         if is_global_first_rank():
             log = logger.warning if self.blocker else logger.info
             name = f"vllm-plugin-zero {version('vllm-plugin-zero')}"

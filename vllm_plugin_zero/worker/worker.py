@@ -38,10 +38,9 @@ class ZeroWorker(BaseWorker):
 
     def zero_stats(self) -> dict[str, Any]:
         """This worker's counters, for `collective_rpc("zero_stats")`."""
-        assert self.model_runner.ledger is not None
         return self.model_runner.ledger.stats()
 
     def zero_device_times(self) -> dict[str, int]:
         """For benchmarks. Empty unless this worker bursts."""
         runner = self.model_runner
-        return runner.ledger.device_times() if runner.ledger and runner.executor else {}
+        return runner.ledger.device_times() if runner.executor else {}

@@ -9,7 +9,7 @@ from vllm.lora.layers.base_linear import BaseLinearLayerWithLoRA
 from vllm.lora.request import LoRARequest
 from vllm.v1.worker.gpu.lora_utils import NO_LORA_ID
 
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import RoundShape
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
@@ -66,7 +66,7 @@ class Adapters(VllmStage):
             active = most if self.name in shape.options else 0
             self._lora.activate_dummies(active, shape.batch_size, shape.tokens)
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         state, ids = self._lora.state, np.full(shape.batch_size, NO_LORA_ID)
         ids[: len(queries)] = state.lora_ids[[query.row for query in queries]]
         mapping = tuple(ids.repeat(shape.width).tolist())

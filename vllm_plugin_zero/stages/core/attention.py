@@ -42,6 +42,7 @@ REBUILT = (
     "KpoolTailMetadataBuilder",
     "FlashMLASparseMetadataBuilder",
 )
+SERVED = *REFRESHED, *VIEWS, *REPLANNED, *REBUILT
 # Builders that decode several tokens a row, although vLLM was told of no speculation.
 WIDENED = *_PLAIN, *_MLA, *REPLANNED
 

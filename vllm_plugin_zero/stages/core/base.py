@@ -63,11 +63,6 @@ class VllmStage(Stage):
         """Why the stage cannot serve this model, which may be on the meta device."""
         return None
 
-    @classmethod
-    def blocker(cls, params: SamplingParams) -> str | None:
-        """Why the stage cannot serve these values of its `fields`."""
-        return None
-
     def wanted(self, params: SamplingParams) -> bool:
         """Whether a request with these values needs this optional stage."""
         return self.optional and any(
@@ -105,8 +100,3 @@ class BatchStage(VllmStage):
         # In NumPy, since a recording on the CPU takes any tensor for the device's.
         bounds = batch.num_scheduled_tokens
         return replace(batch, idx_mapping=rows, seq_lens_cpu_upper_bound=bounds)
-
-    def batch_of(self, request_ids: list[str], guided: bool) -> InputBatch:
-        """For code that reads only who is in the batch, and whether any has a grammar."""
-        batch = next(iter(self._input_batches.values()))
-        return replace(batch, req_ids=request_ids, has_structured_output_reqs=guided)

@@ -34,22 +34,6 @@ class Prepare(VllmStage):
         }
 
 
-class Embeddings(VllmStage):
-    """A multimodal model takes embeddings, also for the text that it generates."""
-
-    name = "embeddings"
-
-    @classmethod
-    def applies(cls, engine: EngineParts) -> bool:
-        return engine.takes_embeddings
-
-    def run(self, state: RoundState) -> None:
-        inputs, embed = state.model_inputs, self.engine.model_state.dummy_inputs_embeds
-        inputs["inputs_embeds"] = embed(state.shape.tokens, inputs["input_ids"])
-        if not requires_raw_input_tokens(self.engine.model):
-            inputs["input_ids"] = None
-
-
 class MRope(VllmStage):
     """After the prompt, each axis is the position plus a request's fixed offset."""
 
@@ -84,7 +68,12 @@ class Forward(VllmStage):
     serves = ("DefaultModelState",)
 
     def run(self, state: RoundState) -> None:
-        engine = self.engine
+        engine, inputs = self.engine, state.model_inputs
+        if engine.takes_embeddings:  # As multimodal models do, also for their own text.
+            embed = engine.model_state.dummy_inputs_embeds
+            inputs["inputs_embeds"] = embed(state.shape.tokens, inputs["input_ids"])
+            if not requires_raw_input_tokens(engine.model):
+                inputs["input_ids"] = None
         with set_forward_context(
             state.attention.attn_metadata,
             engine.config,
@@ -92,7 +81,7 @@ class Forward(VllmStage):
             slot_mapping=state.attention.slot_mappings,
             is_padding=state.inputs.is_padding,
         ):
-            output = engine.model(**state.model_inputs)
+            output = engine.model(**inputs)
         state.hidden, state.aux_hidden = (
             output if engine.returns_aux_hidden else (output, None)
         )

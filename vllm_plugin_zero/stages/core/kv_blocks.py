@@ -1,25 +1,18 @@
 """Points the attention metadata at each request's KV blocks and its next slots."""
 
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import RoundShape, RoundState
-from vllm_plugin_zero.stages.core.attention import (
-    REBUILT,
-    REFRESHED,
-    REPLANNED,
-    VIEWS,
-    StaticAttention,
-    map_block_tables,
-)
+from vllm_plugin_zero.stages.core import attention
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 
 
 class KvBlocks(VllmStage):
     name = "KV blocks"
-    serves = *REFRESHED, *VIEWS, *REPLANNED, *REBUILT
+    serves = attention.SERVED
 
     def set_up(self) -> None:
         engine = self.engine
-        self._attention = StaticAttention(
+        self._attention = attention.StaticAttention(
             engine, engine.input_buffers, engine.attn_groups
         )
         # A request whose first round fills a block, and whose second starts the next.
@@ -29,14 +22,14 @@ class KvBlocks(VllmStage):
     def plan(self, shape: RoundShape) -> None:
         self._attention.plan(shape.batch_size, shape.width)
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         tables = self.engine.block_tables
         tables.gather_block_tables(
             self.workspace.batch.members[: len(queries)],
             shape.batch_size,
             num_computed_tokens=self.requests.num_computed,
         )
-        map_block_tables(tables, self.engine.attn_groups, shape.batch_size)
+        attention.map_block_tables(tables, self.engine.attn_groups, shape.batch_size)
 
     def run(self, state: RoundState) -> None:
         rows, width = state.batch.live_rows, state.shape.width

@@ -52,7 +52,7 @@ class Drafter(BatchStage):
     def run(self, state: RoundState) -> None:
         self.step(state)
         if (count := state.context.num_proposals) == self.num_proposals(state.shape):
-            self.publish(state.batch.live_rows, count)
+            self.publish(state.context.accepted_seq_ids, count)
 
     def publish(self, rows: torch.Tensor, count: int) -> None:
         """Hand the latest `count` proposals to the next round. The rest become -1."""

@@ -13,14 +13,13 @@ from vllm.model_executor.layers.vocab_parallel_embedding import (
     UnquantizedEmbeddingMethod,
     VocabParallelEmbedding,
 )
-from vllm.sampling_params import SamplingParams, SamplingType
 
 from vllm_plugin_zero.executor.device import Device
 from vllm_plugin_zero.hijack import Original, hijacked
 from vllm_plugin_zero.log import logger
-from vllm_plugin_zero.stages.core.base import VllmStage
-from vllm_plugin_zero.stages.core.parts import EngineParts
 
+# A seed's tokens depend on the drafts, so rounds with this option use the real head.
+SEEDED = "seeded"
 # A head with a smaller share of the drafter's weights is not worth a copy.
 _LEAST_SHARE = 1 / 6
 # Relative to the logits' size. Four bits are off by about 0.1, a wrong kernel by over 1.
@@ -119,20 +118,6 @@ class DraftHead:
         if len(x) > self._kernels.MOST_ROWS or x.dim() != 2 or bias is not None:
             return original(layer, x, bias)
         return self._kernels.head_logits(x.contiguous(), self._packed, self._weight)
-
-
-class Seeded(VllmStage):
-    """A seed's tokens depend on the drafts. This stage's name among a round's options
-    selects the recording in which the drafter uses its real head."""
-
-    name = "seeded"
-
-    @classmethod
-    def applies(cls, engine: EngineParts) -> bool:
-        return engine.draft_head is not None
-
-    def wanted(self, params: SamplingParams) -> bool:
-        return params.sampling_type == SamplingType.RANDOM_SEED
 
 
 def _body_bytes(model: torch.nn.Module) -> int:

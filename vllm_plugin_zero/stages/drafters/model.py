@@ -5,12 +5,12 @@ from functools import partial
 from typing import Any
 
 from vllm_plugin_zero.executor import SpecStepKind
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import RoundShape, RoundState
 from vllm_plugin_zero.hijack import Original, hijacked
 from vllm_plugin_zero.stages.core.attention import StaticAttention, map_block_tables
 from vllm_plugin_zero.stages.drafters.base import Drafter
-from vllm_plugin_zero.stages.drafters.draft_head import Seeded
+from vllm_plugin_zero.stages.drafters.draft_head import SEEDED
 from vllm_plugin_zero.upstream import speculator as passes
 
 
@@ -20,16 +20,16 @@ class ModelDrafter(Drafter):
         buffers, groups = self.speculator.input_buffers, self.speculator.attn_groups
         self.attention = StaticAttention(self.engine, buffers, groups)
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         map_block_tables(self.engine.block_tables, self.speculator.attn_groups)
 
     def run(self, state: RoundState) -> None:
-        head = None if Seeded.name in state.shape.options else self.engine.draft_head
+        head = None if SEEDED in state.shape.options else self.engine.draft_head
         with self.engine.draft_context(), head.in_use() if head else nullcontext():
             super().run(state)
 
     def propose(self, state: RoundState, count: int) -> None:
-        rows = state.batch.live_rows
+        rows = state.context.accepted_seq_ids
         with passes.recordable(self.speculator, rows, self.attention.follow):
             super().propose(state, count)
 
@@ -55,7 +55,7 @@ class EagleDrafter(ModelDrafter):
             passes.begin_decode_passes(speculator, scored, state.batch.num_rejected)
         # Gemma 4's head reads the target's KV cache, and stays at one position.
         if step == 1 or speculator.advance_draft_positions:
-            self._metadata = self.attention.refresh(state.batch.live_rows, 1)
+            self._metadata = self.attention.refresh(state.context.accepted_seq_ids, 1)
         passes.run_decode_pass(speculator, size, self._metadata, drafts)
         if step == drafts - 1:
             speculator.on_multi_step_decode_end(size)

@@ -20,7 +20,7 @@ from vllm.utils.math_utils import next_power_of_2
 
 from vllm_plugin_zero.config import Switches
 from vllm_plugin_zero.executor import SpecStepKind
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import RoundShape, RoundState
 from vllm_plugin_zero.stages.core.base import VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
@@ -84,7 +84,7 @@ class TextDrafts(VllmStage):
     def num_proposals(self, shape: RoundShape) -> int:
         return 1  # That step makes all the drafts.
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         """A stock step makes no drafts, so the burst's first round may lack them."""
         self._propose(self.workspace.batch.members[: shape.batch_size])
 
@@ -105,6 +105,6 @@ class TextDrafts(VllmStage):
         self._kernels.propose(*arguments)
 
 
-def _salt(query: Query) -> int:
+def _salt(query: QueryInfo) -> int:
     digest = hashlib.sha256((query.cache_salt or "").encode(errors="surrogatepass"))
     return int.from_bytes(digest.digest()[:8], signed=True)

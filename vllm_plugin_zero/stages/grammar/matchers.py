@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -56,8 +56,11 @@ class Matchers:
         self._manager: Any = None
         self._new_grammars = 0
         self._recent_grammars = LRUCache(_RECENT_GRAMMARS)
-        self._filler = lru_cache(None)(self._new_filler)
-        self._encode = lru_cache(1024)(self._encode_now)
+        # By first row: a manager that fills masks from there, while others fill theirs.
+        self._filler = cache(lambda row: grammars.writing_to(self._manager, masks[row:]))
+        self._encode = lru_cache(1024)(
+            lambda text: self._manager.tokenizer.encode(text, add_special_tokens=False)
+        )
         self._forced = ForcedText(engine.most_drafts, engine.vocab_size)
 
     def compile(self, request: NewRequestData, reasoning: Any) -> Future[Matcher]:
@@ -152,13 +155,6 @@ class Matchers:
             backend.compiler.clear_cache()
             backend.full_vocab_compiler.clear_cache()  # Has the tool calls' grammars.
             release_freed_memory()
-
-    def _new_filler(self, first_row: int) -> Any:
-        """A manager that fills masks from `first_row` on, while others fill theirs."""
-        return grammars.writing_to(self._manager, self._masks[first_row:])
-
-    def _encode_now(self, text: str) -> list[int]:
-        return self._manager.tokenizer.encode(text, add_special_tokens=False)
 
 
 class TrialMatchers(Matchers):

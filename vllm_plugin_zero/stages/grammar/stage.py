@@ -23,7 +23,7 @@ from vllm_plugin_zero.config import steps_block_host
 from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
 from vllm_plugin_zero.executor.device import Graph
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import GuidingStage, RoundShape, RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 from vllm_plugin_zero.stages.core.parts import EngineParts
@@ -82,7 +82,7 @@ class Grammar(VllmStage, GuidingStage):
         self._matchers = Matchers(self.engine, self._all_masks.host)
         self._threads = MaskThreads(device)
         self._compiled: dict[str, Future[Matcher]] = {}
-        self._guided: list[tuple[Query, Matcher]] = []
+        self._guided: list[tuple[QueryInfo, Matcher]] = []
         self._report: Graph = self._report_progress
         # No recording holds these two launches. Compile them now, not within a burst.
         self._report_progress()
@@ -114,7 +114,7 @@ class Grammar(VllmStage, GuidingStage):
         finally:
             self._matchers = real
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         places = [i for i, query in enumerate(queries) if self.name in query.options]
         if not places and not self._guided:
             return
@@ -198,7 +198,7 @@ class Grammar(VllmStage, GuidingStage):
         guided, drafts, stride = self._guided, self._next_drafts, self._shape.width
         self._matchers.fill_all((guided[i][1], drafts[i], i * stride) for i in places)
 
-    def _may_force(self, query: Query) -> bool:
+    def _may_force(self, query: QueryInfo) -> bool:
         """Other drafts would change the output of a request with a seed, and of a
         sampled one whose verification uses the drafter's probabilities. Neither holds
         for the drafts that rounds make by themselves."""

@@ -6,7 +6,7 @@ from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p
 from vllm.v1.worker.gpu.sample.gumbel import apply_temperature
 from vllm.v1.worker.gpu.sample.min_p import apply_min_p
 
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import RoundShape, RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 
@@ -57,7 +57,7 @@ class Truncation(VllmStage):
     def wanted(self, params: SamplingParams) -> bool:
         return 0 < params.top_k < self.engine.vocab_size or params.top_p < 1
 
-    def load(self, queries: list[Query], shape: RoundShape) -> None:
+    def load(self, queries: list[QueryInfo], shape: RoundShape) -> None:
         rows = self.workspace.batch.members[: len(queries)]
         if shape.drafts:
             rows = rows[:, None].expand(-1, shape.width).flatten()

@@ -4,13 +4,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from vllm import SamplingParams
 from vllm.sampling_params import MAX_LOGPROB_TOKEN_IDS
 from vllm.v1.outputs import LogprobsLists
 
 from vllm_plugin_zero.executor.buffers import Logits
 from vllm_plugin_zero.executor.burst import BurstResult
-from vllm_plugin_zero.executor.queries import Query
+from vllm_plugin_zero.executor.queries import QueryInfo
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import Trial, VllmStage
 
@@ -39,11 +38,6 @@ class Logprobs(VllmStage):
     fields = "logprobs", "logprob_token_ids"
     trial = Trial({"logprobs": 1}, prompt=(162, 163))
 
-    @classmethod
-    def blocker(cls, params: SamplingParams) -> str | None:
-        fits = params.logprob_token_ids or 0 <= (params.logprobs or 0) <= MAX_LOGPROBS
-        return None if fits else f"more than {MAX_LOGPROBS} logprobs"
-
     def set_up(self) -> None:
         mode, results = self.engine.sampler.logprobs_mode, self.workspace.results
         named = self.engine.sampler.logprob_token_ids_state
@@ -67,8 +61,9 @@ class Logprobs(VllmStage):
             state.shape, state.batch, logits, state.verdict, results, self._buffers
         )
 
-    def columns(self, queries: list[Query]) -> int:
-        return 3 + 2 * max(query.params.num_logprobs or 0 for query in queries)
+    def columns(self, queries: list[QueryInfo]) -> int:
+        named = (len(query.params.logprob_token_ids or ()) for query in queries)
+        return 3 + 2 * max(*named, *map(_alternatives, queries))
 
     def collect(self, result: BurstResult, output: Any) -> None:
         entries = result.by_token(output)
@@ -76,7 +71,7 @@ class Logprobs(VllmStage):
         result.logprobs = LogprobsLists(ids, values, entries[:, 0], result.starts())
 
 
-def _alternatives(query: Query) -> int:
+def _alternatives(query: QueryInfo) -> int:
     if Logprobs.name not in query.options:
         return -1
     return 0 if query.params.logprob_token_ids else query.params.logprobs

@@ -133,7 +133,7 @@ def _decode_both(
         processed = hijacked(runner.sampler, "logprobs_mode", mode, reason=reason)
         with processed, batch.admitted(stock):
             while behind := [r for r, length in wanted if len(r.tokens) < length]:
-                batch.decode(behind)
+                batch.decode(behind, StepPlan())
 
     if trials.keys() == _RECALL_TRIAL.keys():
         run_stock_steps([1 + sum(plan.tokens for plan in plans)])

@@ -132,14 +132,10 @@ class MadeUpBatch:
                 runner.main_stream.synchronize()
                 growing.commit(committed, shrink=True)
 
-    def decode(
-        self, requests: Sequence[MadeUpRequest], plan: StepPlan | None = None
-    ) -> None:
-        """One stock step that verifies no drafts, or else one burst."""
+    def decode(self, requests: Sequence[MadeUpRequest], plan: StepPlan) -> None:
+        """One burst. With no rounds, one stock step that verifies no drafts."""
         computed = {r.request_id: len(r.prompt + r.tokens) - 1 for r in requests}
-        step = decode_step(self._runner, computed)
-        if plan is not None:
-            set_plan(step, plan)
+        set_plan(step := decode_step(self._runner, computed), plan)
         self._run(step, requests)
 
     def _clear_blocks(self, end: int) -> None:
