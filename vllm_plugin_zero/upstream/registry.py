@@ -2,6 +2,8 @@
 
 import sys
 from abc import ABCMeta
+from collections.abc import Callable
+from typing import Any
 
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
@@ -17,13 +19,17 @@ _KINDS = AttentionLayerBase, AttentionBackend, ModelState
 def generating_architectures() -> list[str]:
     """From here on, vLLM inspects each in this process instead of starting another."""
     reason = "a process for each architecture would import vLLM hundreds of times"
-    apply_hijack(registry, "_run_in_subprocess", lambda fn: fn(), reason=reason)
+    apply_hijack(registry, "_run_in_subprocess", _run_here, reason=reason)
     tables = (
         registry._TEXT_GENERATION_MODELS,
         registry._MULTIMODAL_MODELS,
         registry._TRANSFORMERS_SUPPORTED_MODELS,
     )
     return sorted({name for table in tables for name in table})
+
+
+def _run_here(fn: Callable[[], Any]) -> Any:
+    return fn()
 
 
 def special_parts(architecture: str) -> list[str]:
