@@ -112,8 +112,8 @@ def commit(width):
         length_limit=state.total_len + ints(1, 8, ROWS),
         done=torch.zeros(ROWS, dtype=torch.int32),
     )
-    proposed = buffers.Proposals(ints(0, width + 2, ROWS), ints(0, 17, ROWS))
-    return members, accepted, proposed, state, limits, results(width), width
+    proposed = ints(0, width + 2, ROWS), ints(0, 17, ROWS)
+    return members, accepted, *proposed, state, limits, results(width), width
 
 
 def publish(width):

@@ -105,13 +105,6 @@ class Results(NamedTuple):
         return self.log_column - HEADER
 
 
-class Proposals(NamedTuple):
-    """What is known of each request's drafts. Both are [rows] int32."""
-
-    lens: torch.Tensor  # Without filler.
-    matches: torch.Tensor  # The length of the match that they follow, if any.
-
-
 class Verdict(NamedTuple):
     """The tokens that one round gives each request."""
 

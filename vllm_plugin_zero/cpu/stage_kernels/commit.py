@@ -16,7 +16,6 @@ from vllm_plugin_zero.executor.buffers import (
     ROUNDS,
     Batch,
     Limits,
-    Proposals,
     RequestTensors,
     Results,
     Verdict,
@@ -46,7 +45,8 @@ def commit(
     stop: int,
     batch: Batch,
     verdict: Verdict,
-    proposals: Proposals,
+    proposal_lens: Pointer,
+    matches: Pointer,
     requests: RequestTensors,
     limits: Limits,
     results: Results,
@@ -76,8 +76,8 @@ def commit(
 
         log = at(result, results.log_column + result[ROUNDS] * LOG_WIDTH)
         log[ACCEPTED], log[DRAFTED] = verdict.lens[i] - 1, 0
-        log[PROPOSED] = min(proposals.lens[row], width - 1)
-        log[MATCHED] = proposals.matches[row]
+        log[PROPOSED] = min(proposal_lens[row], width - 1)
+        log[MATCHED] = matches[row]
         for j in range(1, width):
             log[DRAFTED] += batch.candidates[i * width + j] >= 0
         verdict.lens[i] = kept

@@ -8,7 +8,6 @@ from vllm_plugin_zero.executor import buffers
 from vllm_plugin_zero.executor.buffers import (
     Batch,
     Limits,
-    Proposals,
     RequestTensors,
     Results,
     Verdict,
@@ -35,7 +34,8 @@ _STOP_LEN = tl.constexpr(MAX_SEQUENCE_LEN)
 def commit(
     batch: Batch,
     verdict: Verdict,
-    proposals: Proposals,
+    proposal_lens: tl.tensor,
+    matches: tl.tensor,
     requests: RequestTensors,
     limits: Limits,
     results: Results,
@@ -71,8 +71,8 @@ def commit(
             new = tl.load(tokens + step - back, mask=back <= step, other=-1)
             window = tl.maximum(old, new.to(tl.int32))
             differs = (table >= 0) & (table != window[None, :])
-            matches = in_use & (tl.sum(differs.to(tl.int32), axis=1) == 0)
-            stopped = tl.max(matches.to(tl.int32), axis=0) > 0
+            hits = in_use & (tl.sum(differs.to(tl.int32), axis=1) == 0)
+            stopped = tl.max(hits.to(tl.int32), axis=0) > 0
             stopped &= length + step >= shortest
             finished = (stopped | (length + step + 1 >= limit)).to(tl.int32)
             kept = tl.where(finished != 0, step + 1, kept)
@@ -100,8 +100,8 @@ def commit(
     log = result + results.log_column + rounds * _LOG_WIDTH
     tl.store(log + _ACCEPTED, count - 1)
     tl.store(log + _DRAFTED, tl.sum((drafts >= 0).to(tl.int32), axis=0))
-    tl.store(log + _PROPOSED, tl.minimum(tl.load(proposals.lens + row), width - 1))
-    tl.store(log + _MATCHED, tl.load(proposals.matches + row))
+    tl.store(log + _PROPOSED, tl.minimum(tl.load(proposal_lens + row), width - 1))
+    tl.store(log + _MATCHED, tl.load(matches + row))
     tl.store(result + _COUNT, delivered + kept)
     tl.store(result + _ROUNDS, rounds + 1)
     tl.store(result + _POSITION, length + kept)

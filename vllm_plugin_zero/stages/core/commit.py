@@ -4,7 +4,6 @@ They go to vLLM's request state and to the burst's results. A request that has e
 marked as done, and later rounds write nothing for it.
 """
 
-from vllm_plugin_zero.executor.buffers import Proposals
 from vllm_plugin_zero.executor.stage import RoundState
 from vllm_plugin_zero.stages.core.base import VllmStage
 
@@ -19,7 +18,8 @@ class Commit(VllmStage):
         self.kernels(self.name).commit[(state.shape.batch_size,)](
             state.batch,
             state.verdict,
-            Proposals(state.context.proposal_lens, state.context.matches),
+            state.context.proposal_lens,
+            state.context.matches,
             self.requests,
             self.queries.limits,
             self.workspace.results,
